@@ -1,0 +1,1 @@
+"""Reading and writing DICOM objects. Nothing here needs torch or a network."""

@@ -1,0 +1,21 @@
+"""Errors whose text is written for the user."""
+
+
+class CouchsideError(Exception):
+    """A problem that trying again will not cure. The text names the cause, and never a patient."""
+
+
+class InputError(CouchsideError):
+    """The scans, structures or settings cannot be used as they are."""
+
+
+class IncompleteSeriesError(InputError):
+    """Slices of a series are missing."""
+
+
+class RegistrationError(CouchsideError):
+    """The two scans cannot be aligned."""
+
+
+class BundleError(CouchsideError):
+    """A model bundle is damaged or does not fit this release."""

@@ -1,0 +1,1 @@
+"""Predict each contour's Dice, and decide whether a person must look."""

@@ -1,0 +1,1 @@
+"""Registration-guided refinement: a U-Net corrects one propagated structure at a time."""

@@ -1,0 +1,1 @@
+"""Align the planning CT with the CBCT. `align.register` is the entry point."""

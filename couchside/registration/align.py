@@ -1,0 +1,75 @@
+"""Register two scans, and measure how well that went."""
+
+from dataclasses import dataclass
+
+import torch
+
+from couchside.errors import RegistrationError
+from couchside.geometry import Array
+from couchside.registration.comparison import Comparison
+from couchside.registration.deformable import register_demons
+from couchside.registration.images import TISSUE_HU, Scan
+from couchside.registration.rigid import register_rigidly
+from couchside.registration.transform import Transform, jacobian
+from couchside.report import Options, RegistrationReport
+
+_MIN_OVERLAP = 0.1
+_WORSE_BY = 0.005  # in similarity: less than this is rounding
+
+
+@dataclass(frozen=True, eq=False)
+class Registration:
+    cbct: Scan
+    plan: Scan
+    transform: Transform
+    report: RegistrationReport
+
+
+def register(cbct: Scan, plan: Scan, options: Options, start: Array | None = None) -> Registration:
+    """Find the map from the CBCT to the plan. `start` is a known CBCT-to-plan matrix, if any."""
+    matrix, _ = register_rigidly(cbct, plan, start)
+    demons = register_demons
+    if options.method == "published":
+        from couchside.registration.published import register_classic_demons, register_mattes
+
+        matrix, demons = register_mattes(cbct, plan, matrix), register_classic_demons
+    rigid = assess(cbct, plan, Transform(matrix))
+    if rigid.report.overlap < _MIN_OVERLAP:
+        raise RegistrationError("the CBCT and the planning CT show no anatomy in common")
+    if options.registration == "rigid":
+        return rigid
+    return deform(rigid, Transform(matrix, demons(cbct, plan, matrix)))
+
+
+def deform(rigid: Registration, transform: Transform) -> Registration:
+    """Return the registration by `transform`, or the rigid one, marked, if that fits better."""
+    deformed = assess(rigid.cbct, rigid.plan, transform, rigid.report.similarity)
+    if deformed.report.similarity >= rigid.report.similarity - _WORSE_BY:
+        return deformed
+    rigid.report.fell_back = True
+    return rigid
+
+
+def assess(
+    cbct: Scan, plan: Scan, transform: Transform, rigid_similarity: float | None = None
+) -> Registration:
+    """Measure a transform within the patient, on the 4 mm level."""
+    level = cbct.levels[1]
+    scans = Comparison.of(level, plan, transform)
+    tissue = (level.hu.data > TISSUE_HU) & level.valid.bool()
+    similarity = round(scans.similarity(), 3)
+    report = RegistrationReport(
+        kind="rigid" if transform.field is None else "deformable",
+        cbct_to_plan=transform.matrix.round(6).tolist(),
+        rotation_degrees=round(transform.rotation_degrees, 2),
+        overlap=round(float(scans.valid[tissue].mean()), 3),
+        rigid_similarity=similarity if rigid_similarity is None else rigid_similarity,
+        similarity=similarity,
+    )
+    if transform.field is not None:
+        low, high = torch.aminmax(jacobian(transform.field.resize(level.grid))[tissue])
+        points = level.hu.points()[tissue][::7]
+        round_trip = (transform.inverse(transform(points), polish=2) - points).norm(dim=1)
+        report.jacobian_min, report.jacobian_max = round(float(low), 3), round(float(high), 3)
+        report.inverse_consistency_mm = round(float(round_trip.quantile(0.99)), 3)
+    return Registration(cbct, plan, transform, report)

@@ -1,0 +1,1 @@
+"""Synthetic patients, days and scans, for training, tests, benchmarks and the demo."""

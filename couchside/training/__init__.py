@@ -1,0 +1,1 @@
+"""Train the shipped networks from public planning CTs. See docs/models.md."""

@@ -1,0 +1,80 @@
+"""OpenKBP patients, as `.npz` files, and their split into disjoint groups."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from couchside.contours.distance import FAR_MM, Shape
+from couchside.errors import InputError
+from couchside.geometry import AIR_HU, Grid, bounding_box, make_affine
+from couchside.simulation.patient import Patient
+from couchside.tensors import Image
+
+HELD_OUT_ORGAN = "Larynx"
+"""Never trained on, so that it can show how the networks do on an organ that they have not met."""
+
+TARGETS = ("PTV70", "PTV63", "PTV56")
+
+_SHARES = {"refiner": 0.55, "predictor": 0.28, "calibration": 0.17}
+_CT_MM = 1.5
+_ORGAN_MM = 1.25
+
+
+def split(folder: Path) -> dict[str, list[Path]]:
+    """Deal the folder's patients into groups, in an order fixed by their file names."""
+    paths = sorted(folder.glob("*.npz"), key=lambda p: hashlib.sha256(p.stem.encode()).digest())
+    ends = np.rint(np.cumsum(list(_SHARES.values())) * len(paths)).astype(int)
+    groups = {
+        name: paths[start:end] for name, start, end in zip(_SHARES, [0, *ends], ends, strict=False)
+    }
+    if min(map(len, groups.values())) < 2:
+        raise InputError(f"{folder} holds {len(paths)} .npz files: too few to split three ways")
+    return groups
+
+
+def load_patient(path: Path, leave_out: tuple[str, ...] = ()) -> Patient:
+    """Read `ct` (HU), `spacing` (z, y, x) and one boolean mask per structure."""
+    with np.load(path) as file:
+        arrays = dict(file)
+    hu, spacing = arrays.pop("ct").astype(np.float32), arrays.pop("spacing")
+    grid = Grid(hu.shape, make_affine(np.diag(spacing[::-1]), np.zeros(3)))
+    # A few scans have a blank slice within the patient.
+    area = (hu > AIR_HU / 2).sum((1, 2))
+    for z in np.flatnonzero(area[1:-1] < 0.5 * np.minimum(area[:-2], area[2:])) + 1:
+        hu[z] = (hu[z - 1] + hu[z + 1]) / 2
+    image = Image(torch.from_numpy(hu), grid).resize(grid.with_spacing(_CT_MM))
+    organs = {
+        name: shape
+        for name, mask in arrays.items()
+        if name not in leave_out and mask.any() and (shape := _smooth_shape(mask, grid))
+    }
+    return Patient(Image(image.data.clamp_min(AIR_HU), image.grid), organs)
+
+
+def _smooth_shape(mask: np.ndarray, grid: Grid) -> Shape | None:
+    """Round a mask of coarse voxels into a smooth surface, and measure distances from it."""
+    box = bounding_box(mask)
+    padded = np.pad(mask[box], 3).astype(np.float32)
+    coarse = grid.crop(box).part([-3] * 3, padded.shape[::-1])
+    level = (
+        Image(torch.from_numpy(padded), coarse).resize(coarse.with_spacing(_ORGAN_MM)).smooth(1.2)
+    )
+    values = 0.5 - level.numpy()
+    inside = values < 0
+    if inside.sum() * level.grid.voxel_cc < 0.3:
+        return None
+    # The level over its slope is the distance near the surface; whole voxels will do farther out.
+    near = values / (np.linalg.norm(np.gradient(values, _ORGAN_MM), axis=0) + 1e-3)
+    steps = np.where(
+        inside,
+        0.5 - ndimage.distance_transform_edt(inside),
+        ndimage.distance_transform_edt(~inside) - 0.5,
+    )
+    far = steps * _ORGAN_MM
+    distance = np.where(np.abs(steps) < 1, near.clip(-_ORGAN_MM, _ORGAN_MM), far).clip(
+        -FAR_MM, FAR_MM
+    )
+    return Shape(Image(torch.from_numpy(distance).float(), level.grid))
