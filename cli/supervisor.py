@@ -1,0 +1,112 @@
+"""Run every service on one machine, and restart any that dies."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from sqlalchemy.exc import SQLAlchemyError
+
+from couchside.errors import CouchsideError
+from couchside.settings import Settings
+from db.database import Database
+from db.heartbeats import Service, forget, missing_services
+
+log = logging.getLogger(__name__)
+_DRAIN_SECONDS = 30
+
+
+class Supervisor:
+    """A context manager: on entry every service is ready, and on exit none is left."""
+
+    def __init__(self, settings: Settings, stop: threading.Event | None = None) -> None:
+        self.settings, self.database = settings, Database(settings)
+        self.stop = stop or threading.Event()
+        self.children: dict[Service, subprocess.Popen[bytes]] = {}
+
+    def __enter__(self) -> "Supervisor":
+        os.umask(0o077)
+        self.database.migrate()
+        try:
+            for service in Service:
+                forget(self.database, service)
+            for service in Service:
+                self._start(service)
+            while missing_services(self.database) and not self.stop.wait(0.1):
+                if ended := self._ended():
+                    raise CouchsideError(
+                        f"the {ended[0]} service could not start; its message is above"
+                    )
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Let running jobs finish, within reason."""
+        for child in self.children.values():
+            child.terminate()
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        for child in self.children.values():
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(max(deadline - time.monotonic(), 0))
+            _clear_away(child)
+        self.database.engine.dispose()
+
+    def watch(self) -> None:
+        while not self.stop.wait(1):
+            for service in self._ended():
+                log.warning(
+                    "the %s service ended with status %s; restarting it",
+                    service,
+                    self.children[service].returncode,
+                )
+                _clear_away(self.children[service])
+                with suppress(SQLAlchemyError):  # then its heartbeat expires by itself
+                    forget(self.database, service)
+                self._start(service)
+
+    def _ended(self) -> list[Service]:
+        return [service for service, child in self.children.items() if child.poll() is not None]
+
+    def _start(self, service: Service) -> None:
+        inherited = {
+            key: value
+            for key, value in os.environ.items()
+            if not key.upper().startswith("COUCHSIDE_")
+        }
+        # -P keeps a `db` or `cli` folder in the working directory from shadowing ours.
+        self.children[service] = subprocess.Popen(
+            [sys.executable, "-P", "-m", "cli.service", service],
+            stdin=subprocess.PIPE,
+            env=inherited | self.settings.to_environment(),
+            start_new_session=True,
+        )
+
+
+def _clear_away(child: subprocess.Popen[bytes]) -> None:
+    """End a service together with its own children."""
+    with suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)
+    child.communicate()
+
+
+def serve(settings: Settings) -> None:
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    with Supervisor(settings, stop) as supervisor:
+        if not stop.is_set():
+            log.info(
+                "ready: %s@%s:%d, results go to %s, data is in %s",
+                settings.ae_title,
+                settings.dicom_host,
+                settings.dicom_port,
+                settings.send_to or "no destination",
+                settings.data,
+            )
+        supervisor.watch()

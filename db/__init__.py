@@ -1,0 +1,1 @@
+"""All state: the tables, the file store, and every transition between states."""

@@ -1,0 +1,58 @@
+"""The Celery app. Only its transport differs between one machine and a department."""
+
+import os
+import socket
+
+from celery import Celery
+
+from couchside.settings import Settings
+from db.heartbeats import Service
+from db.models import JobKind
+
+QUEUES = {
+    JobKind.PREPARE: Service.COMPUTE,
+    JobKind.ADAPT: Service.COMPUTE,
+    JobKind.EXPORT: Service.EXPORT,
+}
+TASK = "couchside.run_job"
+SERVICE_VARIABLE = "COUCHSIDE_WORKER_SERVICE"
+_TIME_LIMIT_SECONDS = 600
+
+
+def make_app(settings: Settings) -> Celery:
+    app = Celery("couchside", include=["workers.tasks"])
+    app.conf.update(
+        task_ignore_result=True,
+        task_acks_late=True,
+        task_reject_on_worker_lost=True,
+        task_time_limit=_TIME_LIMIT_SECONDS,
+        worker_concurrency=1,
+        worker_prefetch_multiplier=1,
+        worker_pool_start_method="spawn",  # CUDA does not survive a fork
+        worker_proc_alive_timeout=_TIME_LIMIT_SECONDS,  # the child loads the models first
+        worker_enable_remote_control=False,
+        worker_hijack_root_logger=False,
+        broker_connection_max_retries=None,
+    )
+    if settings.broker_url:
+        timeouts = {"socket_timeout": 10, "socket_connect_timeout": 5, "socket_keepalive": True}
+        app.conf.update(
+            broker_url=settings.broker_url,
+            broker_transport_options=timeouts | {"global_keyprefix": "couchside:"},
+        )
+    else:
+        app.conf.update(
+            broker_transport="workers.folder_broker:Transport",
+            broker_transport_options={"folder": str(settings.data / "queue")},
+        )
+    return app
+
+
+def work(settings: Settings, service: Service) -> None:
+    """Serve one queue until a signal ends the worker."""
+    os.environ[SERVICE_VARIABLE] = service
+    name = f"{service}-{os.getpid()}@{socket.gethostname()}"
+    options = ["--pool=prefork", "--without-gossip", "--without-mingle", "--without-heartbeat"]
+    make_app(settings).start(
+        ["--quiet", "worker", f"--queues={service}", f"--hostname={name}", *options]
+    )
