@@ -145,6 +145,10 @@ class Image:
         """Resample onto a grid with the same axes: cubic, or Gaussian if `sigma_mm` is given."""
         return Image(separable(self.data, resampler(self.grid, grid, self.device, sigma_mm)), grid)
 
+    def seen_through(self, matrix: Array) -> "Image":
+        """Return the image whose value at `x` is this one's at `matrix @ x`. No voxel is resampled."""
+        return Image(self.data, Grid(self.grid.shape, np.linalg.inv(matrix) @ self.grid.affine))
+
     def smooth(self, sigma_mm: float) -> "Image":
         return self.resize(self.grid, sigma_mm)
 

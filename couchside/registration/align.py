@@ -27,18 +27,21 @@ class Registration:
 
 def register(cbct: Scan, plan: Scan, options: Options, start: Array | None = None) -> Registration:
     """Find the map from the CBCT to the plan. `start` is a known CBCT-to-plan matrix, if any."""
-    matrix, _ = register_rigidly(cbct, plan, start)
-    demons = register_demons
+    matrix = register_rigidly(cbct, plan, start)
     if options.method == "published":
-        from couchside.registration.published import register_classic_demons, register_mattes
+        from couchside.registration import published  # SimpleITK is slow to load
 
-        matrix, demons = register_mattes(cbct, plan, matrix), register_classic_demons
+        matrix = published.register_mattes(cbct, plan, matrix)
     rigid = assess(cbct, plan, Transform(matrix))
     if rigid.report.overlap < _MIN_OVERLAP:
         raise RegistrationError("the CBCT and the planning CT show no anatomy in common")
     if options.registration == "rigid":
         return rigid
-    return deform(rigid, Transform(matrix, demons(cbct, plan, matrix)))
+    if options.method == "published":
+        field = published.register_classic_demons(cbct, plan, matrix)
+    else:
+        field = register_demons(cbct, plan, matrix, rigid.report.similarity)
+    return deform(rigid, Transform(matrix, field))
 
 
 def deform(rigid: Registration, transform: Transform) -> Registration:

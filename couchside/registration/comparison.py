@@ -7,14 +7,8 @@ import torch
 from torch import Tensor
 
 from couchside.geometry import AIR_HU, Grid
-from couchside.registration.images import (
-    TISSUE_HU,
-    Level,
-    Scan,
-    local_contrast,
-    normalised,
-    overlap,
-)
+from couchside.registration.contrast import Window, normalised
+from couchside.registration.images import TISSUE_HU, Level, Scan, overlap
 from couchside.registration.transform import Transform
 from couchside.tensors import Image, map_points
 
@@ -59,7 +53,7 @@ class Comparison:
         """The CBCT's HU, less its slowly varying offset from the plan in soft tissue."""
         difference = self.cbct.hu.data - self.plan.hu.data
         soft = self.valid * (self.plan.hu.data.abs() < 150) * (self.cbct.hu.data > -700)
-        offset, _ = local_contrast(difference, soft, self.grid, 16, 0)
+        offset = Window(soft, self.grid, 16).mean(difference)
         # Air is not shaded as tissue is.
         return self.cbct.hu.data - offset * ((self.cbct.hu.data - AIR_HU) / 500).clamp(0, 1)
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from couchside.errors import RegistrationError
-from couchside.geometry import AIR_HU, Array, Grid, Volume, bounding_box
+from couchside.geometry import AIR_HU, Array, Box, Grid, Volume, bounding_box
 from couchside.registration.field_of_view import FieldOfView, find_field_of_view
-from couchside.tensors import Image, map_points, resampler, separable
+from couchside.tensors import Image, map_points, resampler
 
 WORKING_MM = 2.0
 LEVELS_MM = (8.0, 4.0, WORKING_MM)
@@ -36,11 +36,14 @@ class Level:
     def mm(self) -> float:
         return float(self.grid.spacing_mm[0])
 
-    def halved(self) -> "Level":
+    def crop(self, box: Box) -> "Level":
+        return Level(self.hu.crop(box), self.valid[box])
+
+    def halved(self, outside: float = AIR_HU) -> "Level":
         both = Image(torch.stack([self.hu.data * self.valid, self.valid]), self.grid)
         coarse = both.resize(self.grid.with_spacing(2 * self.mm), 0.9 * self.mm)
         total, share = coarse.data
-        hu = torch.where(share > 0.02, total / share.clamp_min(0.02), AIR_HU)
+        hu = torch.where(share > 0.02, total / share.clamp_min(0.02), outside)
         return Level(Image(hu, coarse.grid), (share > 0.7).float())
 
 
@@ -100,28 +103,3 @@ def overlap(level: Level, plan: Scan, matrix: Array, displaced: Tensor) -> Tenso
     """Return 1 where the CBCT has data and the plan has too, given each voxel's displaced point."""
     in_plan = plan.field_of_view.shrunk(_RIM_MM).depth_mm(map_points(matrix, displaced)) > 0
     return level.valid * in_plan
-
-
-def local_contrast(
-    data: Tensor, valid: Tensor, grid: Grid, window_mm: float, floor_hu: float
-) -> tuple[Tensor, Tensor]:
-    """Return the mean and the standard deviation of the valid voxels around each voxel.
-
-    They are smooth, so they are gathered on a coarser grid. `floor_hu` keeps noise in flat regions
-    from counting as structure.
-    """
-    coarse = grid.with_spacing(max(window_mm, float(grid.spacing_mm[0])))
-    gather = resampler(grid, coarse, data.device, 0.85 * window_mm)
-    masked = data * valid
-    share, total, squares = (separable(part, gather) for part in (valid, masked, masked * data))
-    spread = resampler(coarse, grid, data.device, 0.55 * window_mm)
-    share = separable(share, spread).clamp_min_(1e-4)
-    mean = separable(total, spread).div_(share)
-    variance = separable(squares, spread).div_(share).addcmul_(mean, mean, value=-1)
-    return mean, variance.clamp_min_(0).add_(floor_hu**2).sqrt_()
-
-
-def normalised(level: Level, floor_hu: float = 20.0) -> Tensor:
-    """Return the scan in local standard deviations from the local mean, which shading spares."""
-    mean, deviation = local_contrast(level.hu.data, level.valid, level.grid, 2 * level.mm, floor_hu)
-    return (level.hu.data - mean) / deviation

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from couchside.geometry import Array, Grid, make_affine
+from couchside.registration.contrast import Window
 from couchside.registration.elastic import unfold
-from couchside.registration.images import Scan, local_contrast, overlap
+from couchside.registration.images import Scan, overlap
 from couchside.tensors import Image, gradient, map_points
 
 _MAX_PASSES = 150
@@ -57,15 +58,15 @@ def register_classic_demons(cbct: Scan, plan: Scan, matrix: Array) -> Image:
         cbct.levels[0].grid,
     )
     for level, moving in zip(cbct.levels, plan.levels, strict=True):
-        grid, points, window_mm = level.grid, level.hu.points(), _PATCH_VOXELS * level.mm
+        grid, points = level.grid, level.hu.points()
         field = field.resize(grid)
         valid = overlap(level, plan, matrix, points + field.data.movedim(0, -1))
-        mean, deviation = local_contrast(level.hu.data, valid, grid, window_mm, 30)
-        contrast = (level.hu.data - mean) / deviation
+        window = Window(valid, grid, _PATCH_VOXELS * level.mm)
+        contrast = window.normalise(level.hu.data, 30)
         ratios: list[float] = []
         while len(ratios) < _MAX_PASSES and not has_converged(ratios):
             warped = moving.hu.sample(map_points(matrix, points + field.data.movedim(0, -1)))
-            mean, deviation = local_contrast(warped, valid, grid, window_mm, 30)
+            mean, deviation = window.moments(warped, 30)
             fixed = contrast * deviation + mean
             difference, slope = (warped - fixed) * valid, gradient(fixed, np.ones(3))
             step = slope * (level.mm * difference / (slope.square().sum(0) + difference**2 + 1e-3))

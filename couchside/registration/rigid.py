@@ -7,7 +7,8 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 
 from couchside.geometry import Array, make_affine
-from couchside.registration.images import TISSUE_HU, Level, Scan, normalised
+from couchside.registration.contrast import normalised
+from couchside.registration.images import TISSUE_HU, Level, Scan
 from couchside.registration.transform import rigid_matrix
 from couchside.tensors import Image, gradient, tensor
 
@@ -18,8 +19,8 @@ _STAY_MARGIN = 1.25
 """How much better than a shared frame of reference another alignment must score to replace it."""
 
 
-def register_rigidly(cbct: Scan, plan: Scan, start: Array | None = None) -> tuple[Array, float]:
-    """Return the CBCT-to-plan matrix and its score, from 0 (no likeness) to 1.
+def register_rigidly(cbct: Scan, plan: Scan, start: Array | None = None) -> Array:
+    """Return the CBCT-to-plan matrix.
 
     A `start`, such as the identity for scans in one frame of reference, is kept and refined unless
     the search finds a clearly better place.
@@ -40,7 +41,7 @@ def register_rigidly(cbct: Scan, plan: Scan, start: Array | None = None) -> tupl
     best = int(scores.argmax())
     if start is not None and scores[best] < _STAY_MARGIN * scores[0]:
         best = 0
-    return matrices[best], float(scores[best])
+    return matrices[best]
 
 
 def mirror_scores(cbct: Scan, plan: Scan, matrix: Array) -> tuple[float, float]:

@@ -81,8 +81,7 @@ class Transform:
             step = np.maximum(_PULL_MM / target.spacing_mm, 1)
             coarse = target.part(-step, np.ceil((target.size - 1) / step) + 3, step)
             points += self.field.on(coarse).resize(target).data.movedim(0, -1)
-        moved = Grid(image.grid.shape, np.linalg.inv(self.matrix) @ image.grid.affine)
-        return Image(image.data, moved).sample(points)
+        return image.seen_through(self.matrix).sample(points)
 
     @property
     def rotation_degrees(self) -> float:

@@ -18,9 +18,8 @@ from couchside.pipeline import make_contours
 from couchside.quality.evidence import POINTS, Witness
 from couchside.quality.network import Predictor, loss_level
 from couchside.refinement.network import Refiner
-from couchside.registration.align import Registration, assess, deform, register
+from couchside.registration.align import Registration, assess, register
 from couchside.registration.comparison import Comparison
-from couchside.registration.deformable import register_demons
 from couchside.registration.images import prepare_scan
 from couchside.registration.transform import Transform
 from couchside.report import Options
@@ -66,21 +65,19 @@ def _registrations(
     """Yield the default registration and some worse ones, each with whether to refine."""
     cpu = torch.device("cpu")
     cbct, plan = prepare_scan(pair.cbct, cpu, "CBCT"), prepare_scan(pair.plan, cpu, "planning CT")
-    rigid = register(cbct, plan, Options("rigid"))
-    matrix = rigid.transform.matrix
-    field = register_demons(cbct, plan, matrix)
-    default = deform(rigid, Transform(matrix, field))
+    default = register(cbct, plan, Options())
+    matrix, field = default.transform.matrix, default.transform.field
     yield default, True
     if served_only:
         return
     if (draw := rng.random()) < 0.3:
         yield default, False
-    elif draw < 0.6:
-        yield rigid, rng.random() < 0.6
+    elif draw < 0.6 or field is None:
+        yield assess(cbct, plan, Transform(matrix)), rng.random() < 0.6
     else:  # a registration that went astray in places
         astray = rng.uniform(0.5, 4) * smooth_noise(rng, field.grid, rng.uniform(40, 90), 3)
         spoiled = Transform(matrix, Image(field.data + astray, field.grid))
-        yield assess(cbct, plan, spoiled, rigid.report.similarity), rng.random() < 0.5
+        yield assess(cbct, plan, spoiled, default.report.rigid_similarity), rng.random() < 0.5
 
 
 def make_examples(

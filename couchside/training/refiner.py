@@ -13,10 +13,9 @@ from torch import Tensor
 from couchside.refinement.network import INPUTS, Refiner
 from couchside.refinement.refine import cut_patch
 from couchside.registration.comparison import Comparison
-from couchside.registration.deformable import register_demons
 from couchside.registration.images import prepare_scan
-from couchside.registration.rigid import register_rigidly
-from couchside.registration.transform import Transform
+from couchside.registration.align import register
+from couchside.report import Options
 from couchside.training.cache import save_atomically
 from couchside.training.pairs import Pair
 
@@ -32,10 +31,9 @@ def make_examples(pair: Pair, rng: np.random.Generator) -> dict[str, Tensor]:
     """Return the network's inputs, with the true signed distance as a last channel, by guidance and organ."""
     cpu = torch.device("cpu")
     cbct, plan = prepare_scan(pair.cbct, cpu, "CBCT"), prepare_scan(pair.plan, cpu, "planning CT")
-    matrix, _ = register_rigidly(cbct, plan)
-    transforms = {"deformable": Transform(matrix, register_demons(cbct, plan, matrix))}
+    transforms = {"deformable": register(cbct, plan, Options()).transform}
     if pair.same_patient:
-        transforms["rigid"] = Transform(matrix)
+        transforms["rigid"] = transforms["deformable"].rigid
     shapes = {name: shape.rounded() for name, shape in pair.plan_shapes().items()}
     examples = {}
     for guidance, transform in transforms.items():
