@@ -37,7 +37,7 @@ def free_ports(count: int) -> list[int]:
     return ports
 
 
-def _wait_for_case(database: Database, case_id: int) -> dict[str, Any]:
+def wait_for_case(database: Database, case_id: int) -> dict[str, Any]:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         for case in queue.list_cases(database, 10):
@@ -76,21 +76,19 @@ def run_demo(out: Path) -> None:
     rows = []
     click.echo("Starting the listener and the workers...")
     with tempfile.TemporaryDirectory(prefix="couchside-demo-") as data:
-        # Every setting is given, so that no variable can point the demo at a clinic's database.
-        defaults = {name: field.default for name, field in Settings.model_fields.items()}
         own = {
             "data": data,
             "dicom_port": dicom_port,
             "http_port": http_port,
             "send_to": f"PLANNING@127.0.0.1:{port}",
         }
-        with Supervisor(Settings(**defaults | own)) as services:
+        with Supervisor(Settings.isolated(**own)) as services:
             export(course.plan_files)
             for case_id, (title, fraction) in enumerate(scans.items(), 1):
                 click.echo(f"\n{title}: sending {len(fraction.files)} slices over DICOM...")
                 export(fraction.files)
                 start = time.monotonic()
-                case = _wait_for_case(services.database, case_id)
+                case = wait_for_case(services.database, case_id)
                 if not case["report"]:
                     raise CouchsideError(f"case {case_id} failed: {' '.join(case['reasons'])}")
                 fate = "sent to the planning system" if case["export"] else "held for review"

@@ -27,7 +27,7 @@ def draw_contours(rows: Sequence[tuple[str, Volume, Sequence[Structure]]], path:
         planes = np.rint(np.percentile(heights, np.linspace(22, 72, _SLICES))).astype(int)
         rows_shown, columns_shown = bounding_box((scan.array[planes] > -300).any(0), 6)
         for axes, plane in zip(panel.subplots(1, _SLICES), planes, strict=True):
-            axes.imshow(scan.array[plane], cmap="gray", vmin=-350, vmax=500)
+            axes.imshow(scan.array[plane], cmap="gray", vmin=-400, vmax=800)
             for structure, index in loops:
                 if round(index[0, 2]) == plane:
                     colour = colours[structure.name.replace("~", "")] = np.divide(

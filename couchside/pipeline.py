@@ -74,7 +74,7 @@ def run(
         )
     with timed(seconds, "quality"):
         scans = Comparison.of(registration.cbct.finest, plan.scan, registration.transform)
-        other_site = site_reason(registration, plan)
+        other_site = site_reason(scans, plan)
     refining = options.refine and not other_site
     refined = [name for name, rule in plan.rules.items() if refining and rule.role is Role.ORGAN]
     contours = make_contours(models.refiner, plan.shapes, refined, registration, scans, seconds)

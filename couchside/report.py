@@ -1,6 +1,7 @@
 """What an adaptation found. `report.json` is this, as it stands."""
 
 import json
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -98,4 +99,7 @@ def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
     """Add the block's wall time to `seconds[stage]`."""
     start = time.perf_counter()
     yield
+    # A GPU works behind our back: wait for it, or its time would count towards a later stage.
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     seconds[stage] = round(seconds.get(stage, 0) + time.perf_counter() - start, 3)

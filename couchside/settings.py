@@ -87,6 +87,11 @@ class Settings(BaseSettings):
             raise ValueError("a dicom_host beyond loopback needs allowed_senders")
         return self
 
+    @classmethod
+    def isolated(cls, **values: Any) -> Self:
+        """Ignore the environment, which could point a demo or a benchmark at a clinic's database."""
+        return cls(**{name: field.default for name, field in cls.model_fields.items()} | values)
+
     def to_environment(self) -> dict[str, str]:
         """Return the variables that give a child process these same settings."""
         return {

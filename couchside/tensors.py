@@ -139,6 +139,12 @@ class Image:
 
     def on(self, grid: Grid, outside: float | None = None) -> "Image":
         """Interpolate linearly onto any grid."""
+        inner = self.grid.inverse @ grid.affine
+        flipped = np.diag(inner)[:3] < 0
+        same_voxels = make_affine(np.diag(1 - 2 * flipped), flipped * (self.grid.size - 1))
+        if grid.shape == self.grid.shape and np.allclose(inner, same_voxels, atol=1e-5):
+            axes = [-1 - axis for axis in np.flatnonzero(flipped).tolist()]
+            return Image(self.data.flip(axes) if axes else self.data, grid)
         return Image(self.sample(grid_points(grid, self.device), outside), grid)
 
     def resize(self, grid: Grid, sigma_mm: float | None = None) -> "Image":

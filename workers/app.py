@@ -2,8 +2,10 @@
 
 import os
 import socket
+import warnings
 
 from celery import Celery
+from celery.exceptions import SecurityWarning
 
 from couchside.settings import Settings
 from db.heartbeats import Service
@@ -42,6 +44,7 @@ def make_app(settings: Settings) -> Celery:
         )
     else:
         app.conf.update(
+            broker_url="folder://localhost",
             broker_transport="workers.folder_broker:Transport",
             broker_transport_options={"folder": str(settings.data / "queue")},
         )
@@ -53,6 +56,8 @@ def work(settings: Settings, service: Service) -> None:
     os.environ[SERVICE_VARIABLE] = service
     name = f"{service}-{os.getpid()}@{socket.gethostname()}"
     options = ["--pool=prefork", "--without-gossip", "--without-mingle", "--without-heartbeat"]
+    # The warning is about pickled messages, and we accept only JSON.
+    warnings.simplefilter("ignore", SecurityWarning)
     make_app(settings).start(
         ["--quiet", "worker", f"--queues={service}", f"--hostname={name}", *options]
     )

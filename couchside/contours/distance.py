@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from couchside.contours.trace import unbend
 from couchside.errors import InputError
 from couchside.geometry import Array, Grid
 from couchside.tensors import Image, map_points, tensor
@@ -14,7 +15,7 @@ from couchside.tensors import Image, map_points, tensor
 FAR_MM = 6.0
 """Distances are exact up to here, and constant beyond."""
 
-_PIXEL_MM = (0.15, 2.0)
+_PIXEL_MM = (0.1, 2.0)
 _MAX_VOXELS = 12e6
 _MAX_REACH_PIXELS = 6
 _MAX_OFF_PLANE = 0.5  # slices, from one side of a loop to the other
@@ -40,8 +41,7 @@ class Shape:
     @cached_property
     def volume_cc(self) -> float:
         """Taking each slice as a slab, as planning systems do."""
-        inside = (0.5 - self.distance.data / self.pixel_mm).clamp_(0, 1)
-        return float(inside.sum()) * self.distance.grid.voxel_cc
+        return int((self.distance.data < 0).count_nonzero()) * self.distance.grid.voxel_cc
 
     @cached_property
     def interior(self) -> Tensor:
@@ -71,7 +71,7 @@ def signed_distance(loops: list[Array], scan: Grid, device: torch.device) -> Sha
     """
     if not loops:
         return None
-    edges, planes = _edges(loops, scan)
+    edges, planes = _edges(list({loop.tobytes(): loop for loop in loops}.values()), scan)
     if not len(edges):
         return None
     low, high = edges.min((0, 1)), edges.max((0, 1))
@@ -89,6 +89,7 @@ def signed_distance(loops: list[Array], scan: Grid, device: torch.device) -> Sha
     edges, planes = (edges - origin) / pixel, planes - first
     distance = _distance(edges, planes, grid.shape, reach, device) * pixel
     distance = torch.where(_inside(edges, planes, grid.shape, device), -distance, distance)
+    unbend(distance)
     notes = _fill_between(distance, drawn - first)
     return Shape(Image(distance, grid), notes) if distance.min() < 0 else None
 
@@ -130,7 +131,7 @@ def _pixel_mm(edges: Array, planes: Array, extent: Array, slices: int) -> float:
     area = (x[1::2] - x[: len(x) - 1 : 2]).sum() * step**2
     thickness = 2 * abs(area) / np.linalg.norm(edges[:, 1] - edges[:, 0], axis=1).sum()
     affordable = np.sqrt(np.prod(extent + 1) * slices / _MAX_VOXELS)
-    return float(max(np.clip(np.sqrt(thickness) / 3.2, *_PIXEL_MM), affordable))
+    return float(max(np.clip(min(np.sqrt(thickness) / 3.2, thickness / 7), *_PIXEL_MM), affordable))
 
 
 def _repeat(counts: Array) -> tuple[Array, Array]:

@@ -38,8 +38,7 @@ def propagate(
     pixel = min(shape.pixel_mm, _MAX_PIXEL_MM)
     grid = view.grid.crop(box).with_spacing([pixel, pixel, view.grid.spacing_mm[2]])
     whole = Image(transform.pull(shape.distance, grid), grid)
-    points = whole.points()
     if correction is not None:
-        whole.data.add_(correction.change.sample(points, outside=0))
-    shown = Shape(Image(torch.maximum(whole.data, view.depth_mm(points).neg_()), grid))
+        whole.data.add_(correction.change.sample(whole.points(), outside=0))
+    shown = Shape(Image(torch.maximum(whole.data, view.depth_on(grid, whole.device).neg_()), grid))
     return Contour(Shape(whole), shown, correction) if shown.distance.data.min() < 0 else None

@@ -4,6 +4,7 @@ import numpy as np
 
 from couchside.plan import Plan
 from couchside.registration.align import Registration
+from couchside.registration.comparison import Comparison
 from couchside.registration.images import TISSUE_HU
 from couchside.registration.rigid import mirror_scores
 from couchside.rules import Role
@@ -16,14 +17,18 @@ JACOBIAN_RANGE = (0.25, 4.0)
 MAX_NECK_CM2 = 330.0
 
 
-def site_reason(registration: Registration, plan: Plan) -> str | None:
+def site_reason(scans: Comparison, plan: Plan) -> str | None:
     """Say why the scan is not a head and neck, if it is not."""
-    level = registration.cbct.levels[1]
+    level = scans.plan  # the same anatomy as the CBCT's, in HU that can be trusted
     tissue = ((level.hu.data > TISSUE_HU) * level.valid).sum((1, 2)).cpu().numpy()
     seen = level.valid.sum((1, 2)).cpu().numpy()
     # The cone ends are narrow whatever the patient's size.
     narrowest_cm2 = (
-        np.percentile(tissue[(seen > 0.8 * seen.max()) & (tissue > 0)], 20) * level.mm**2 / 100
+        np.percentile(
+            tissue[(seen >= 0.8 * seen[tissue.argmax()]) & (tissue >= min(tissue.max(), 1))], 20
+        )
+        * level.mm**2
+        / 100
     )
     if narrowest_cm2 > MAX_NECK_CM2:
         why = f"the patient is at least {narrowest_cm2:.0f} cm2 in section"

@@ -20,6 +20,7 @@ from couchside.tensors import Image, gradient, resampler, separable
 
 _NODE_REACH = 0.55  # the Gaussian that spreads a node's value, in node spacings
 _BONE_STIFFNESS = 1.0
+_UNMATCHED = 5.0
 _MOTION_MM = 30.0
 
 
@@ -73,7 +74,9 @@ def register_demons(cbct: Scan, plan: Scan, matrix: Array, rigid_similarity: flo
     grid = cbct.levels[0].grid
     field = Image(torch.zeros(3, *grid.shape, device=cbct.finest.hu.device), grid)
     for stage, level in zip(_STAGES, views, strict=True):
-        field = _run(stage, level, plan, matrix, field.resize(cbct.finest.grid.with_spacing(stage.node_mm)))
+        field = _run(
+            stage, level, plan, matrix, field.resize(cbct.finest.grid.with_spacing(stage.node_mm))
+        )
     return unfold(field.resize(cbct.levels[1].grid, _NODE_REACH * _STAGES[-1].node_mm))
 
 
@@ -93,7 +96,9 @@ def _run(stage: _Stage, views: list[_View], plan: Scan, matrix: Array, start: Im
         if count == 0 or (count % 3 == 0 and stage is not _STAGES[-1]):
             valid = overlap(level, plan, matrix, at)
             windows = [Window(valid, grid, view.window_voxels * level.mm) for view in views]
-            fixed = [w.normalise(v.cbct.hu.data, v.floor_hu) for w, v in zip(windows, views, strict=True)]
+            fixed = [
+                w.normalise(v.cbct.hu.data, v.floor_hu) for w, v in zip(windows, views, strict=True)
+            ]
             bone = _BONE_STIFFNESS * separable((values[0] > BONE_HU) * valid, gather)
         if refresh:
             curvature = field.new_zeros(3, *field.shape)
@@ -104,7 +109,12 @@ def _run(stage: _Stage, views: list[_View], plan: Scan, matrix: Array, start: Im
                 slope = gradient(fixed[k].add(residual, alpha=stage.plan_share), grid.spacing_mm)
                 # Where the scans disagree whatever the field (gas, metal, a couch), they pull little.
                 squared = residual.square().mul_(valid)
-                doubt = separable(1.7 * separable(squared, gather), spread).add_(squared, alpha=0.3)
+                nearby = 1.7 * separable(squared, gather)
+                if stage.plan_share < 1:
+                    # An edge that the plan lacks would pull for ever, through the CBCT's gradient.
+                    surplus = -residual * (2 * fixed[k] + residual) * valid
+                    nearby += _UNMATCHED * separable(surplus, gather).clamp_min_(0)
+                doubt = separable(nearby, spread).add_(squared, alpha=0.3)
                 pulls[k] = slope * torch.div(valid, doubt.add_(view.noise), out=doubt)
                 for i, j in zip(*np.triu_indices(3), strict=True):
                     curvature[i, j] += view.weight / 1.1 * separable(pulls[k][i] * slope[j], gather)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from couchside.errors import RegistrationError
@@ -33,6 +34,18 @@ class FieldOfView:
         radius = radii.take(z.round_().clamp_(0, len(radii) - 1).long())
         return radius.sub_(x.square_().addcmul_(y, y).sqrt_())
 
+    def depth_on(self, grid: Grid, device: torch.device) -> Tensor:
+        """Return `depth_mm` at each voxel of a grid with the scan's own axes, many times faster."""
+        inner = self.grid.inverse @ grid.affine
+        x, y, z = (inner[a, 3] + inner[a, a] * np.arange(n) for a, n in enumerate(grid.size))
+        (dx, dy), (x0, y0) = self.grid.spacing_mm[:2], self.axis_mm
+        radii = np.pad(self.radii_mm, 1, constant_values=_OUTSIDE_MM).take(
+            np.rint(z + 1).astype(int), mode="clip"
+        )
+        return tensor(radii, device)[:, None, None] - tensor(
+            np.hypot(x * dx - x0, y[:, None] * dy - y0), device
+        )
+
     def shrunk(self, mm: float) -> "FieldOfView":
         """Return the field less a rim, at the sides and at both ends."""
         slices = max(round(mm / self.grid.spacing_mm[2]), 1)
@@ -55,7 +68,8 @@ def find_field_of_view(scan: Volume, role: str) -> FieldOfView:
     if rows.any(1).sum() < 4:
         raise RegistrationError(f"the {role} is blank")
     # The two ends of each row stand for the whole row.
-    ends = np.stack([measured.argmax(2), measured.shape[2] - 1 - measured[..., ::-1].argmax(2)])
+    mirrored = torch.from_numpy(measured).flip(2).numpy()  # NumPy is slow on reversed views
+    ends = np.stack([measured.argmax(2), measured.shape[2] - 1 - mirrored.argmax(2)])
     x, y = ends * pixel[0], np.arange(measured.shape[1]) * pixel[1]
 
     used = rows.any(0)

@@ -9,11 +9,11 @@ from torch import Tensor
 from couchside.errors import RegistrationError
 from couchside.geometry import AIR_HU, Array, Box, Grid, Volume, bounding_box
 from couchside.registration.field_of_view import FieldOfView, find_field_of_view
-from couchside.tensors import Image, map_points, resampler
+from couchside.tensors import Image, map_points, resampler, separable
 
 WORKING_MM = 2.0
 LEVELS_MM = (8.0, 4.0, WORKING_MM)
-TISSUE_HU = -500
+TISSUE_HU = -650  # low enough for soft tissue in a heavily shaded CBCT
 BONE_HU = 250
 _MAX_HU = 1500  # metal counts as no more than dense bone
 _AIR_MARGIN_MM = 12.0
@@ -40,11 +40,11 @@ class Level:
         return Level(self.hu.crop(box), self.valid[box])
 
     def halved(self, outside: float = AIR_HU) -> "Level":
-        both = Image(torch.stack([self.hu.data * self.valid, self.valid]), self.grid)
-        coarse = both.resize(self.grid.with_spacing(2 * self.mm), 0.9 * self.mm)
-        total, share = coarse.data
+        grid = self.grid.with_spacing(2 * self.mm)
+        weights = resampler(self.grid, grid, self.hu.device, 0.9 * self.mm)
+        total, share = separable(self.hu.data * self.valid, weights), separable(self.valid, weights)
         hu = torch.where(share > 0.02, total / share.clamp_min(0.02), outside)
-        return Level(Image(hu, coarse.grid), (share > 0.7).float())
+        return Level(Image(hu, grid), (share > 0.7).float())
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,14 +53,6 @@ class Scan:
 
     levels: tuple[Level, ...]
     field_of_view: FieldOfView
-
-    @classmethod
-    def from_finest(cls, hu: Image, field_of_view: FieldOfView) -> "Scan":
-        valid = field_of_view.shrunk(_RIM_MM).depth_mm(hu.points()) > 0
-        levels = [Level(hu, valid.float())]
-        while len(levels) < len(LEVELS_MM):
-            levels.insert(0, levels[0].halved())
-        return cls(tuple(levels), field_of_view)
 
     @property
     def finest(self) -> Level:
@@ -89,14 +81,26 @@ def prepare_scan(volume: Volume, device: torch.device, role: str) -> Scan:
     slabs = torch.from_numpy(volume.array[box]).split(
         max(_SLAB_VOXELS // int(cropped.size[:2].prod()), 1)
     )
-    planes = torch.cat(
-        [along_y @ (slab.to(device).float().clamp_(AIR_HU, _MAX_HU) @ along_x.T) for slab in slabs]
-    )
-    hu = Image((along_z @ planes.flatten(1)).view(reduced.shape), reduced)
+    bands_y, bands_x = _bands(along_y), _bands(along_x)
+    planes = []
+    for slab in slabs:
+        slab = slab.to(device).float().clamp_(AIR_HU, _MAX_HU)
+        slab = torch.cat([weights @ slab[:, span] for weights, span in bands_y], dim=1)
+        planes.append(torch.cat([slab[..., span] @ weights.T for weights, span in bands_x], dim=2))
+    hu = Image((along_z @ torch.cat(planes).flatten(1)).view(reduced.shape), reduced)
+    valid = Image(field_of_view.shrunk(_RIM_MM).depth_on(reduced, device).gt_(0), reduced)
     upright = Grid.spanning(*reduced.bounds, WORKING_MM)
-    if not np.allclose(upright.affine, reduced.affine, atol=1e-4):
-        hu = hu.on(upright)
-    return Scan.from_finest(hu, field_of_view)
+    levels = [Level(hu.on(upright), valid.on(upright, outside=0).data.ge_(0.5))]
+    while len(levels) < len(LEVELS_MM):
+        levels.insert(0, levels[0].halved())
+    return Scan(tuple(levels), field_of_view)
+
+
+def _bands(matrix: Tensor, rows: int = 48) -> list[tuple[Tensor, slice]]:
+    """Split a resampling matrix, which is mostly zeros, into blocks and the inputs that each reads."""
+    blocks = matrix.split(rows)
+    spans = (bounding_box(block.cpu().numpy() != 0)[1] for block in blocks)
+    return [(block[:, span].contiguous(), span) for block, span in zip(blocks, spans, strict=True)]
 
 
 def overlap(level: Level, plan: Scan, matrix: Array, displaced: Tensor) -> Tensor:

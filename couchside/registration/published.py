@@ -13,7 +13,7 @@ from couchside.tensors import Image, gradient, map_points
 
 _MAX_PASSES = 150
 _PATCH_VOXELS = 3
-_SMOOTHING_VOXELS = 1.0
+_SMOOTHING_VOXELS = 2.0  # the paper gives no width
 
 
 def _to_itk(data: Tensor, grid: Grid) -> sitk.Image:

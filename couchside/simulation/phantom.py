@@ -47,7 +47,10 @@ class _Studio:
             torch.linspace(a, b, n)
             for a, b, n in zip(*self.grid.bounds, self.grid.size, strict=True)
         )
-        x, y, z = (axis / self.rng.uniform(0.9, 1.06) for axis in axes)
+        x, y, z = (
+            axis / self.rng.uniform(0.92, 1.06) + self.rng.uniform(-5, 5) * torch.sin(axis / 28)
+            for axis in axes
+        )
         self.x, self.y, self.z = x[None, None], y[None, :, None], z[:, None, None]
         self.hu = torch.full(self.grid.shape, float(AIR_HU))
 
@@ -103,8 +106,8 @@ def make_phantom(seed: int = 0) -> Patient:
     """Return a patient with nine organs, a tumour with its margins, and a body outline."""
     s = _Studio(seed)
     cranium = s.egg((0, 8, 78), (74, 94, 72), 2)
-    body = _blend(cranium, s.egg((0, -27, 12), (68, 62, 66), 2), 16)
-    body = _blend(body, s.egg((0, 22, -50), (58, 58, 130), 3), 16)
+    body = _blend(cranium, s.egg((0, -27, 12), (70, 64, 68), 2), 16)
+    body = _blend(body, s.egg((0, 22, -50), (62, 60, 130), 3), 16)
     body = _blend(body, s.egg((0, 36, -175), (165, 78, 78), 3), 30)
     body = _blend(body, s.tube([(0, -84, 56), (0, -96, 28)], 9), 8)
     s.paint(body, 30)
@@ -141,7 +144,7 @@ def _glands_and_muscles(s: _Studio, body: Tensor) -> dict[str, Tensor]:
             130,
         )
         for name, centre, radii, hu in (
-            ("Parotid", (x * 53, 9, 14), (12, 17, 27), -15),
+            ("Parotid", (x * 51, 9, 16), (12, 17, 27), -15),
             ("Glnd_Submand", (x * 27, -17, -34), (10, 13, 14), 35),
             ("Musc_Masseter", (x * 52, -28, 12), (8, 17, 25), 70),
         ):

@@ -54,7 +54,7 @@ def true_dice(
     grid: Grid = view.grid.crop(box).with_spacing([pixel, pixel, view.grid.spacing_mm[2]])
     actual = Image(motion.pull(truth.distance, grid), grid)
     points = actual.points()
-    inside = (actual.data < 0) & (view.depth_mm(points) > 0)
+    inside = (actual.data < 0) & (view.depth_on(grid, actual.device) > 0)
     shared = (inside & (contour.shown.distance.sample(points, outside=FAR_MM) < 0)).sum()
     return float(2 * shared / (inside.sum() + (contour.shown.distance.data < 0).sum()).clamp_min(1))
 

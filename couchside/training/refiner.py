@@ -12,9 +12,9 @@ from torch import Tensor
 
 from couchside.refinement.network import INPUTS, Refiner
 from couchside.refinement.refine import cut_patch
+from couchside.registration.align import register
 from couchside.registration.comparison import Comparison
 from couchside.registration.images import prepare_scan
-from couchside.registration.align import register
 from couchside.report import Options
 from couchside.training.cache import save_atomically
 from couchside.training.pairs import Pair

@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy. docs/results.md has the commands and the current figures."""

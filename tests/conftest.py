@@ -1,0 +1,114 @@
+import tarfile
+import uuid
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import settings as hypothesis_settings
+from sqlalchemy import create_engine
+
+from couchside.bundle import load_models
+from couchside.plan import prepare_plan
+from couchside.settings import Settings
+from couchside.simulation.course import Course
+from couchside.simulation.phantom import make_phantom
+from db.database import Database
+from tests import servers
+from tests.clinic import Clinic
+from tests.helpers import CPU, SHARED
+
+hypothesis_settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=30, database=None
+)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def patient():
+    return make_phantom(0)
+
+
+@pytest.fixture(scope="session")
+def course(patient):
+    return Course(patient, "SECRET-ID", pixels=160)
+
+
+@pytest.fixture(scope="session")
+def fraction(course):
+    return course.fraction(1)
+
+
+@pytest.fixture(scope="session")
+def stranger(course):
+    """Someone else, scanned under the course's patient ID."""
+    return course.fraction(2, make_phantom(3))
+
+
+@pytest.fixture(scope="session")
+def models():
+    return load_models(CPU)
+
+
+@pytest.fixture(scope="session")
+def plan(course):
+    with torch.inference_mode():
+        return prepare_plan(course.ct, course.structures, CPU, {})
+
+
+@pytest.fixture(scope="session")
+def real_data(tmp_path_factory):
+    """Unpack one of the public data archives by name."""
+
+    @cache
+    def unpack(name):
+        archive = SHARED / "data" / f"{name}.tar.xz"
+        if not archive.exists():
+            pytest.skip(f"the public data set {archive.name} is not in ../shared/data")
+        folder = tmp_path_factory.mktemp(name)
+        with tarfile.open(archive) as tar:
+            tar.extractall(folder, filter="data")
+        return folder / name
+
+    return unpack
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with servers.postgres() as url:
+        yield url
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    name = f"test_{uuid.uuid4().hex}"
+    engine = create_engine(f"{postgres_server}/postgres", isolation_level="AUTOCOMMIT")
+    with engine.connect() as connection:
+        connection.exec_driver_sql(f"CREATE DATABASE {name}")
+    engine.dispose()
+    return f"{postgres_server}/{name}"
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def settings(request, tmp_path):
+    url = request.getfixturevalue("postgres_url") if request.param == "postgresql" else None
+    return Settings(
+        data=tmp_path / "data",
+        database_url=url,
+        dicom_port=servers.free_port(),
+        settle_seconds=0.05,
+    )
+
+
+@pytest.fixture
+def database(settings):
+    database = Database(settings)
+    database.migrate()
+    yield database
+    database.engine.dispose()
+
+
+@pytest.fixture
+def clinic(settings, database):
+    clinic = Clinic(settings, database)
+    yield clinic
+    clinic.server.shutdown()

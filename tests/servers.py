@@ -1,0 +1,69 @@
+"""Real servers on loopback, each private to the test run."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from cli.demo import free_ports
+from tests.helpers import program, wait_for
+
+
+def free_port():
+    return free_ports(1)[0]
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def running(command, port):
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_for(lambda: _listens(port), 30)
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def redis():
+    port = free_port()
+    with running(
+        [program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""], port
+    ):
+        yield f"redis://127.0.0.1:{port}/0"
+
+
+@contextmanager
+def storescp(folder, port):
+    folder.mkdir(exist_ok=True)
+    with running([program("storescp"), "--output-directory", folder, str(port)], port):
+        yield
+
+
+@contextmanager
+def postgres():
+    debian = os.pathsep.join(map(str, Path("/usr/lib/postgresql").glob("*/bin")))
+    control, port = program("pg_ctl", debian), free_port()
+    user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
+    with tempfile.TemporaryDirectory() as folder:
+        if user:
+            shutil.chown(folder, user)
+
+        def pg_ctl(*arguments):
+            subprocess.run(
+                [control, "-D", "data", "-s", *arguments], cwd=folder, user=user, check=True
+            )
+
+        pg_ctl("initdb", "-o", "-A trust -U test -E UTF8 --no-sync")
+        pg_ctl("start", "-l", "log", "-o", f"-h 127.0.0.1 -p {port} -k {folder} -F")
+        try:
+            yield f"postgresql+psycopg://test@127.0.0.1:{port}"
+        finally:
+            pg_ctl("stop", "-m", "immediate")

@@ -1,0 +1,150 @@
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from matplotlib.image import imread
+
+from benchmarks.scoring import score_case
+from cli import tables
+from couchside.errors import InputError
+from couchside.settings import Destination, load_settings
+from couchside.simulation.course import save_files
+from tests.helpers import dataset_of, edited
+from tests.servers import free_port
+
+
+def couchside(*arguments, **options):
+    command = [Path(sys.executable).with_name("couchside"), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory, course, fraction):
+    folder = tmp_path_factory.mktemp("case")
+    save_files(course.plan_files, folder / "plan")
+    save_files(fraction.files, folder / "cbct")
+    return folder
+
+
+def test_adapt_writes_contours_and_a_report(case, tmp_path):
+    result = couchside("adapt", case / "plan", case / "cbct", "--out", tmp_path, "--device", "cpu")
+    assert result.returncode == 0 and "Status: passed" in result.stdout, result.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["seconds"].keys() >= {"read", "registration", "refinement", "quality", "write"}
+    parotid = report["structures"]["Parotid_L"]
+    assert (
+        0.8 < parotid["dice_lower_bound"] < parotid["predicted_dice"] < 1
+        and parotid["flagged"] is False
+    )
+    dataset = dataset_of((tmp_path / "RS.dcm").read_bytes())
+    assert re.fullmatch(r"\d{4} \d{4} AUTO", dataset.StructureSetLabel)
+    assert "uncommissioned" in dataset.StructureSetROISequence[0].ROIDescription
+
+
+def test_adapt_exits_0_with_a_flag_for_another_patients_id(case, fraction, tmp_path):
+    save_files((edited(data, PatientID="OTHER") for data in fraction.files), tmp_path / "cbct")
+    result = couchside(
+        "adapt",
+        case / "plan",
+        tmp_path / "cbct",
+        "--out",
+        tmp_path,
+        "--registration",
+        "rigid",
+        "--no-refine",
+    )
+    assert result.returncode == 0 and "differ in patient ID" in result.stdout
+    assert dataset_of((tmp_path / "RS.dcm").read_bytes()).StructureSetLabel.endswith("REVIEW")
+
+
+def test_the_documented_python_example_runs(case, monkeypatch, capsys):
+    page = (Path(__file__).parents[1] / "docs" / "adapt.md").read_text()
+    monkeypatch.chdir(case)
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert capsys.readouterr().out.startswith("passed") and (case / "today" / "RS.dcm").exists()
+
+
+def test_real_pancreas_is_better_than_the_clinics_alignment_and_flagged(real_data, tmp_path):
+    case = real_data("pancreas")
+    result = couchside("adapt", case / "plan", case / "cbct", "--out", tmp_path)
+    assert "Status: needs_review" in result.stdout and " refine " not in result.stdout
+    scores = score_case(case, (tmp_path / "RS.dcm").read_bytes())
+    assert sum(score["dice"] for score in scores.values()) / len(scores) >= 0.66
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["adapt", "cbct", "plan", "--out", "out"], "exactly one structure set"),
+        (["adapt", "plan", "nowhere", "--out", "out"], "nowhere is not a folder"),
+        (["cases", "--data", "nowhere"], "no Couchside database"),
+        (["serve", "--send-to", "host:104"], "send_to: 'host:104' is not AET@HOST:PORT"),
+    ],
+)
+def test_mistakes_get_one_line(case, arguments, cause):
+    result = couchside(*arguments, cwd=case)
+    assert result.returncode == 1 and cause in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_serve_stops_and_names_a_port_in_use(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = couchside(
+            "serve",
+            "--data",
+            tmp_path,
+            "--dicom-port",
+            taken.getsockname()[1],
+            "--http-port",
+            free_port(),
+            timeout=90,
+        )
+    assert result.returncode == 1 and "cannot listen for DICOM" in result.stderr
+
+
+def test_demo_sends_one_case_holds_the_other_and_draws_both(tmp_path):
+    clinics = {"COUCHSIDE_DATABASE_URL": f"sqlite:///{tmp_path}/clinic.db"}
+    result = couchside("demo", cwd=tmp_path, env=os.environ | clinics)
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"Status: (\w+)", result.stdout) == ["passed", "needs_review"]
+    picture = imread(tmp_path / "couchside-demo" / "contours.png")[..., :3]
+    assert (picture.max(2) - picture.min(2) > 0.4).mean() > 0.005
+    assert not (tmp_path / "clinic.db").exists()
+
+
+def test_tables_show_markup_and_control_codes_as_text(capsys):
+    tables.print_table(["Name"], [["[red]PTV[/red]\x1b[2J"]])
+    assert "[red]PTV[/red]?[2J" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "parsed"),
+    [
+        ("TPS@host.example:104", ("TPS", "host.example", 104)),
+        ("MY TPS@[::1]:11112", ("MY TPS", "::1", 11112)),
+    ],
+)
+def test_destinations(text, parsed):
+    assert Destination.parse(text) == parsed
+
+
+def test_settings_survive_the_environment_and_guard_the_port(monkeypatch):
+    with pytest.raises(InputError, match="needs allowed_senders"):
+        load_settings(dicom_host="0.0.0.0")
+    settings = load_settings(allowed_senders=" A@127.0.0.1, B@127.0.0.2,", settle_seconds=3)
+    for key, value in settings.to_environment().items():
+        monkeypatch.setenv(key, value)
+    assert load_settings() == settings and settings.allowed_senders == [
+        "A@127.0.0.1",
+        "B@127.0.0.2",
+    ]
+
+
+def test_the_compute_path_needs_only_torch_numpy_and_scipy():
+    absent = ["pydicom", "contourpy", "safetensors", "SimpleITK", "pydantic", "click", "matplotlib"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import couchside.pipeline"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr == ""

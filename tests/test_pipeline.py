@@ -1,0 +1,252 @@
+"""Refinement, scores and flags, on volumes in memory."""
+
+import copy
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from couchside import pipeline
+from couchside.bundle import SHIPPED, load_models
+from couchside.errors import BundleError, RegistrationError
+from couchside.geometry import Grid, Volume
+from couchside.plan import prepare_plan
+from couchside.plan_file import dump_plan, load_plan
+from couchside.report import Options
+from couchside.simulation.course import scanner_grid
+from couchside.simulation.scanner import cone_beam_ct
+from couchside.structures import Structure
+from couchside.tensors import grid_points
+from tests.helpers import CPU, circle, true_dice
+
+ORGANS = [
+    "Bone_Mandible",
+    "Parotid_L",
+    "Parotid_R",
+    "Glnd_Submand_L",
+    "Musc_Masseter_R",
+    "Brainstem",
+]
+
+
+def adapt(plan, volume, models, **options):
+    return pipeline.run(plan, volume, models, Options(**options), {})
+
+
+def with_structures(course, *extra):
+    names = {structure.name for structure in extra}
+    return prepare_plan(
+        course.ct, [*(s for s in course.structures if s.name not in names), *extra], CPU, {}
+    )
+
+
+def dices(outcome, patient, fraction):
+    return np.array(
+        [
+            true_dice(outcome.contours[name], patient.organs[name], fraction.motion)
+            for name in ORGANS
+        ]
+    )
+
+
+def says(outcome, words):
+    return any(words in reason for reason in outcome.report.reasons)
+
+
+@pytest.fixture(scope="module")
+def outcome(plan, fraction, models):
+    return adapt(plan, fraction.volume, models)
+
+
+def test_a_good_day_passes_with_honest_scores(outcome, patient, fraction):
+    assert (outcome.report.status, outcome.report.reasons) == ("passed", [])
+    actual, entries = (
+        dices(outcome, patient, fraction),
+        [outcome.report.structures[name] for name in ORGANS],
+    )
+    assert actual.mean() > 0.93
+    assert np.abs(actual - [entry.predicted_dice for entry in entries]).mean() < 0.03
+    assert all(
+        entry.rule == "refine" and entry.dice_lower_bound < entry.predicted_dice
+        for entry in entries
+    )
+
+
+def test_refinement_improves_a_rigid_guide_and_the_score_sees_it(plan, fraction, models, patient):
+    plain, refined = (
+        adapt(plan, fraction.volume, models, registration="rigid", refine=r) for r in (False, True)
+    )
+    assert dices(refined, patient, fraction).mean() > dices(plain, patient, fraction).mean() + 0.03
+    before, after = (
+        np.mean([o.report.structures[name].predicted_dice for name in ORGANS])
+        for o in (plain, refined)
+    )
+    assert after > before + 0.02
+    assert plain.report.structures["Brainstem"].rule == "rigid"
+
+
+def test_each_structure_gets_its_rule(course, fraction, models, patient):
+    clip = patient.centroids["GTV"]
+    column = [
+        circle(12, z, (0, 20))
+        for z in course.ct.grid.to_lps([[0, 0, k] for k in range(2, 50)])[:, 2]
+    ]
+    plan = with_structures(
+        course,
+        Structure("Couch", column, roi_type="SUPPORT"),
+        Structure("Isocentre", points=[clip]),
+        Structure("Clip", points=[clip]),
+        Structure("PTV56", column),
+        Structure("Nodes_L", column),
+        Structure("Lung", column[:3]),
+        Structure("Undrawn"),
+    )
+    result = adapt(plan, fraction.volume, models)
+    found = {
+        name: (entry.rule, entry.exported_as) for name, entry in result.report.structures.items()
+    }
+    assert found == found | {
+        "Parotid_L": ("refine", "Parotid_L"),
+        "SpinalCord": ("refine", "SpinalCord"),
+        "GTV": ("deform", "GTV"),
+        "Body": ("deform", "Body"),
+        "Couch": ("leave_out", None),
+        "Isocentre": ("leave_out", None),
+        "Clip": ("deform", "Clip"),
+        "PTV56": ("deform", "PTV56~"),
+        "Nodes_L": ("deform", "Nodes~_L"),
+        "Lung": ("leave_out", None),
+        "Undrawn": ("leave_out", None),
+    }
+    assert result.report.status == "passed", result.report.reasons
+    assert result.report.structures["Lung"].notes == ["outside the field of view"]
+    assert 0.2 < result.report.structures["PTV56"].seen < 0.7
+    assert (
+        np.linalg.norm(
+            fraction.motion(torch.tensor(result.points["Clip"][0]).float()).numpy() - clip
+        )
+        < 2
+    )
+
+
+def test_a_cut_gtv_flags_the_case(plan, fraction, models):
+    box = slice(30, 60), slice(0, 160), slice(0, 160)
+    result = adapt(plan, Volume(fraction.volume.array[box], fraction.volume.grid.crop(box)), models)
+    assert result.report.structures["GTV"].exported_as == "GTV~"
+    assert (
+        says(result, "GTV: only")
+        and says(result, "Glnd_Submand_L: only")
+        and not says(result, "SpinalCord: only")
+    )
+
+
+def test_another_patient_is_flagged(plan, stranger, models):
+    assert says(adapt(plan, stranger.volume, models), "matches the planning CT poorly")
+
+
+def test_a_mirrored_scan_is_flagged(plan, fraction, models):
+    mirrored = Volume(fraction.volume.array[..., ::-1].copy(), fraction.volume.grid)
+    assert says(adapt(plan, mirrored, models), "left and right may be swapped")
+
+
+def test_another_body_part_is_flagged(plan, fraction, models):
+    x, y, _ = grid_points(fraction.volume.grid, CPU).numpy().transpose(3, 0, 1, 2)
+    limb = np.select([np.hypot(x - 10, y) < 14, np.hypot(x, y) < 70], [900, 40], -1000).astype(
+        np.int16
+    )
+    assert says(adapt(plan, Volume(limb, fraction.volume.grid), models), "the patient and the site")
+
+
+def test_scans_that_do_not_overlap_never_pass(course, patient, fraction, models):
+    top = slice(70, len(course.ct.array)), slice(0, 160), slice(0, 160)
+    plan = prepare_plan(
+        Volume(course.ct.array[top], course.ct.grid.crop(top)), course.structures, CPU, {}
+    )
+    neck = scanner_grid((0, 0, -85), (128, 128, 30), (2, 2, 3))
+    try:
+        result = adapt(
+            plan, cone_beam_ct(patient, fraction.motion, neck, np.random.default_rng(0)), models
+        )
+    except RegistrationError as error:
+        assert "no anatomy in common" in str(error)
+    else:
+        assert says(result, "matches the planning CT poorly")
+
+
+def test_a_large_rotation_is_flagged(plan, fraction, models):
+    turned = scanner_grid(
+        (0, 0, 0), fraction.volume.grid.size, fraction.volume.grid.spacing_mm, tilt_degrees=15
+    )
+    assert says(
+        adapt(plan, Volume(fraction.volume.array, Grid(turned.shape, turned.affine)), models),
+        "rotated by",
+    )
+
+
+def test_an_outline_off_the_skin_is_flagged(plan, fraction, models):
+    x = grid_points(fraction.volume.grid, CPU).numpy()[..., 0]
+    hu = np.where((fraction.volume.array < -300) & (x > 0) & (x < 120), 0, fraction.volume.array)
+    assert says(
+        adapt(
+            plan, Volume(hu.astype(np.int16), fraction.volume.grid), models, registration="rigid"
+        ),
+        "CBCT's skin",
+    )
+
+
+def test_a_margin_that_loses_its_parent_is_flagged(course, fraction, models):
+    parent = next(structure for structure in course.structures if structure.name == "Parotid_L")
+    plan = with_structures(course, replace(parent, name="Parotid_L_PRV"))
+    swelling = copy.deepcopy(models)
+    swelling.refiner.head.bias.data[0] -= 1
+    assert says(adapt(plan, fraction.volume, swelling), "Parotid_L_PRV: it no longer holds")
+
+
+def test_an_organ_with_lost_contours_is_flagged(course, fraction, models):
+    plan = with_structures(course, Structure("Brainstem", [circle(10, 0)[:, [0, 2, 1]]]))
+    assert says(adapt(plan, fraction.volume, models), "Brainstem: some of its contours")
+
+
+@pytest.mark.parametrize("fault", ["low", "nan", "error"])
+def test_a_low_invalid_or_missing_score_flags_organs_and_targets_only(
+    plan, fraction, models, fault
+):
+    broken = copy.deepcopy(models)
+    broken.predictor.margin.fill_(5 if fault == "low" else np.nan)
+    if fault == "error":
+        del broken.predictor.head
+    result = adapt(plan, fraction.volume, broken)
+    flagged = {name for name, entry in result.report.structures.items() if entry.flagged}
+    assert flagged == set(plan.shapes) - {"Body"}
+    assert json.loads(result.report.to_json())["status"] == "needs_review"
+    assert set(result.contours) == set(plan.shapes)
+
+
+def test_a_plan_with_no_known_organ_is_flagged(course, fraction, models):
+    plan = prepare_plan(course.ct, [s for s in course.structures if s.name == "Body"], CPU, {})
+    assert says(adapt(plan, fraction.volume, models), "does not look like a head and neck")
+
+
+def test_a_stored_plan_gives_the_same_result(plan, fraction, models, outcome):
+    again = adapt(load_plan(dump_plan(plan), CPU), fraction.volume, models).report
+    assert replace(again, seconds={}) == replace(outcome.report, seconds={})
+
+
+def test_a_damaged_bundle_is_refused_by_name(tmp_path):
+    folder = shutil.copytree(SHIPPED, tmp_path / "bundle")
+    with (folder / "refiner.safetensors").open("ab") as file:
+        file.write(b"\0")
+    with pytest.raises(BundleError, match=r"refiner\.safetensors does not match"):
+        load_models(CPU, folder)
+
+
+def test_shipped_weights_are_small_and_their_patients_disjoint():
+    assert sum(path.stat().st_size for path in SHIPPED.glob("*.safetensors")) < 15e6
+    groups = [
+        names.split()
+        for names in json.loads((SHIPPED / "manifest.json").read_text())["patients"].values()
+    ]
+    assert len(groups) == 3 and len(set().union(*groups)) == sum(map(len, groups))
