@@ -53,8 +53,7 @@ def main() -> None:
                 prepare_scan(cbct.volume, models.device, "CBCT"), plan.scan, variants[-1]
             ).transform
             errors = torch.norm(
-                transform(tensor(motion["cbct"], models.device))
-                - tensor(motion["plan"], models.device),
+                transform(tensor(motion["cbct"], models.device)) - tensor(motion["plan"], models.device),
                 dim=1,
             )
             within.append(float((errors < 2).float().mean()))
@@ -64,9 +63,7 @@ def main() -> None:
     for options, values in rows.items():
         dice, hd95, error, covered = np.mean(values, axis=0)
         name = options.registration + ", refined" * options.refine
-        print(
-            f"{name:22} {dice:.3f} {hd95:5.2f} {error:12.3f} {covered:12.0%} {passed[options]:13}"
-        )
+        print(f"{name:22} {dice:.3f} {hd95:5.2f} {error:12.3f} {covered:12.0%} {passed[options]:13}")
     if within:
         print(f"points within 2 mm: {np.mean(within):.1%}")
 

@@ -27,9 +27,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    arguments.add_argument(
-        "cases", nargs="*", type=Path, help="case folders (default: two phantoms)"
-    )
+    arguments.add_argument("cases", nargs="*", type=Path, help="case folders (default: two phantoms)")
     return arguments
 
 
@@ -51,15 +49,10 @@ def make_case(folder: Path, seed: int) -> Path:
     grid = fraction.volume.grid
     seen = find_field_of_view(fraction.volume, "CBCT").depth_on(grid, cpu) > 0
     masks = {
-        name: (fraction.motion.pull(patient.organs[name].distance, grid) < 0).numpy()
-        for name in _SCORED
+        name: (fraction.motion.pull(patient.organs[name].distance, grid) < 0).numpy() for name in _SCORED
     }
     np.savez_compressed(
-        folder / "truth.npz",
-        allow_pickle=False,
-        affine=grid.affine,
-        field_of_view=seen.numpy(),
-        **masks,
+        folder / "truth.npz", allow_pickle=False, affine=grid.affine, field_of_view=seen.numpy(), **masks
     )
     points = grid_points(grid, cpu)[seen][::997]
     points = points[patient.hu.sample(fraction.motion(points), -1000) > -300]

@@ -32,18 +32,14 @@ def _reduce(image: sitk.Image, mm: float) -> sitk.Image:
 
 
 def _middle(image: sitk.Image) -> tuple[float, ...]:
-    return tuple(
-        image.TransformContinuousIndexToPhysicalPoint(np.divide(image.GetSize(), 2).tolist())
-    )
+    return tuple(image.TransformContinuousIndexToPhysicalPoint(np.divide(image.GetSize(), 2).tolist()))
 
 
 def time_simpleitk(ct: Volume, cbct: Volume, seen: Array, isocentre: Array) -> float:
     """Return the seconds that it takes. `isocentre` is where the CBCT's origin lies in the plan."""
     fixed = _reduce(_image(cbct.array.astype(np.float32), cbct.grid.affine), _GRID_MM)
     mask = sitk.Resample(
-        _image(seen.astype(np.uint8), cbct.grid.affine),
-        fixed,
-        interpolator=sitk.sitkNearestNeighbor,
+        _image(seen.astype(np.uint8), cbct.grid.affine), fixed, interpolator=sitk.sitkNearestNeighbor
     )
     shapes = sitk.LabelShapeStatisticsImageFilter()
     shapes.Execute(mask)
@@ -68,9 +64,7 @@ def _rigid(fixed: sitk.Image, moving: sitk.Image, mask: sitk.Image) -> sitk.Tran
     rigid.SetInitialTransform(sitk.Euler3DTransform(_middle(fixed)))
     rigid.SetShrinkFactorsPerLevel([4, 2, 1])
     rigid.SetSmoothingSigmasPerLevel([4, 2, 0])
-    rigid.SetOptimizerAsRegularStepGradientDescent(
-        learningRate=2.0, minStep=0.01, numberOfIterations=100
-    )
+    rigid.SetOptimizerAsRegularStepGradientDescent(learningRate=2.0, minStep=0.01, numberOfIterations=100)
     rigid.SetOptimizerScalesFromPhysicalShift()
     rigid.SetMetricAsMattesMutualInformation(numberOfHistogramBins=48)
     rigid.SetMetricFixedMask(mask)
@@ -80,9 +74,7 @@ def _rigid(fixed: sitk.Image, moving: sitk.Image, mask: sitk.Image) -> sitk.Tran
 
 
 def _demons(fixed: sitk.Image, moving: sitk.Image) -> None:
-    fixed = sitk.HistogramMatching(
-        fixed, moving, numberOfHistogramLevels=1024, numberOfMatchPoints=7
-    )
+    fixed = sitk.HistogramMatching(fixed, moving, numberOfHistogramLevels=1024, numberOfMatchPoints=7)
     demons = sitk.FastSymmetricForcesDemonsRegistrationFilter()
     demons.SetStandardDeviations(1.5)
     fields: list[sitk.Image] = []

@@ -33,8 +33,7 @@ def _compare(a: Array, b: Array, spacing_mm: Array) -> dict[str, float]:
     box = bounding_box(a | b, 1)
     shells = [mask[box] ^ ndimage.binary_erosion(mask[box]) for mask in (a, b)]
     gaps = (
-        ndimage.distance_transform_edt(~far, spacing_mm[::-1])[near]
-        for near, far in (shells, shells[::-1])
+        ndimage.distance_transform_edt(~far, spacing_mm[::-1])[near] for near, far in (shells, shells[::-1])
     )
     return {
         "dice": 2 * (a & b).sum() / (a.sum() + b.sum()),
@@ -59,8 +58,5 @@ def score_case(case: Path, rtstruct: bytes) -> Scores:
     seen = arrays.pop("scored", seen)
     truth = {name: mask for name, mask in arrays.items() if mask.shape == seen.shape}
     return score_masks(
-        read_structures(pydicom.dcmread(io.BytesIO(rtstruct))),
-        truth,
-        Grid(seen.shape, affine),
-        seen,
+        read_structures(pydicom.dcmread(io.BytesIO(rtstruct))), truth, Grid(seen.shape, affine), seen
     )

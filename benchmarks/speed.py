@@ -82,9 +82,7 @@ def time_library(case: Path, scratch: Path, device: Any, times: Times) -> None:
         "--out",
         scratch,
     ]
-    subprocess.run(
-        command + ["--device", device] * bool(device), check=True, stdout=subprocess.DEVNULL
-    )
+    subprocess.run(command + ["--device", device] * bool(device), check=True, stdout=subprocess.DEVNULL)
     times["Command line, cold: whole job"].append(time.perf_counter() - start)
     times["  registration, cold"].append(
         json.loads((scratch / "report.json").read_bytes())["seconds"]["registration"]
@@ -113,9 +111,7 @@ def _peak_gb(pid: int) -> float:
     """The most memory that a service's process or its child has held (Linux)."""
     family = [psutil.Process(pid), *psutil.Process(pid).children()]
     lines = (
-        line
-        for process in family
-        for line in Path(f"/proc/{process.pid}/status").read_text().splitlines()
+        line for process in family for line in Path(f"/proc/{process.pid}/status").read_text().splitlines()
     )
     return max(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e9
 
@@ -128,23 +124,15 @@ def main() -> None:
     port, dicom_port, http_port = free_ports(3)
     receiver = AE("PLANNING")
     receiver.add_supported_context(uid.RTStructureSetStorage)
-    receiver.start_server(
-        ("127.0.0.1", port), block=False, evt_handlers=[(evt.EVT_C_STORE, lambda _: 0)]
-    )
+    receiver.start_server(("127.0.0.1", port), block=False, evt_handlers=[(evt.EVT_C_STORE, lambda _: 0)])
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         cases = given_or_phantoms(given.cases)
         couchside.adapt(cases[0] / "plan", cases[0] / "cbct", device=given.device)
         for number, case in enumerate(cases):
             time_library(case, scratch / str(number), given.device, times)
-        own = {
-            "dicom_port": dicom_port,
-            "http_port": http_port,
-            "send_to": f"PLANNING@127.0.0.1:{port}",
-        }
-        with Supervisor(
-            Settings.isolated(data=scratch / "data", device=given.device, **own)
-        ) as services:
+        own = {"dicom_port": dicom_port, "http_port": http_port, "send_to": f"PLANNING@127.0.0.1:{port}"}
+        with Supervisor(Settings.isolated(data=scratch / "data", device=given.device, **own)) as services:
             for case_id, case in enumerate(cases, 1):
                 time_service(services, case, case_id, times)
             peaks = {service: _peak_gb(child.pid) for service, child in services.children.items()}

@@ -35,18 +35,12 @@ def main() -> None:
                 np.radians(rng.uniform(0, 10)) * axis, rng.uniform(-500, 500, 3), cbct.grid.centre
             )
             cut = cbct.grid.crop(box)
-            scan = prepare_scan(
-                Volume(cbct.array[box], Grid(cut.shape, move @ cut.affine)), cpu, "CBCT"
-            )
+            scan = prepare_scan(Volume(cbct.array[box], Grid(cut.shape, move @ cut.affine)), cpu, "CBCT")
             kept = (heights >= first) & (heights < first + slices)
             here, there = apply_affine(move, motion["cbct"][kept]), motion["plan"][kept]
-            found = np.linalg.norm(
-                apply_affine(register_rigidly(scan, plan), here) - there, axis=1
-            ).mean()
+            found = np.linalg.norm(apply_affine(register_rigidly(scan, plan), here) - there, axis=1).mean()
             here, there = here - here.mean(0), there - there.mean(0)
-            best = np.linalg.norm(
-                Rotation.align_vectors(there, here)[0].apply(here) - there, axis=1
-            ).mean()
+            best = np.linalg.norm(Rotation.align_vectors(there, here)[0].apply(here) - there, axis=1).mean()
             excesses.append(found - best)
         print(f"{case.name}: worst excess {max(excesses[-options.trials :]):.2f} mm", flush=True)
     print(f"recovered {sum(excess < 2 for excess in excesses)} of {len(excesses)}")

@@ -66,9 +66,7 @@ def run_demo(out: Path) -> None:
     port, dicom_port, http_port = free_ports(3)
     planning_system = AE("PLANNING")
     planning_system.add_supported_context(uid.RTStructureSetStorage)
-    planning_system.start_server(
-        ("127.0.0.1", port), block=False, evt_handlers=[(evt.EVT_C_STORE, receive)]
-    )
+    planning_system.start_server(("127.0.0.1", port), block=False, evt_handlers=[(evt.EVT_C_STORE, receive)])
 
     def export(files: Iterable[bytes]) -> None:
         send(files, "SCANNER", Destination("COUCHSIDE", "127.0.0.1", dicom_port))
@@ -92,15 +90,9 @@ def run_demo(out: Path) -> None:
                 if not case["report"]:
                     raise CouchsideError(f"case {case_id} failed: {' '.join(case['reasons'])}")
                 fate = "sent to the planning system" if case["export"] else "held for review"
-                click.echo(
-                    f"\nContours were {fate} {time.monotonic() - start:.1f} s after the last slice.\n"
-                )
+                click.echo(f"\nContours were {fate} {time.monotonic() - start:.1f} s after the last slice.\n")
                 tables.print_report(case["report"])
-                rtstruct = (
-                    delivered[-1]
-                    if case["export"]
-                    else services.database.files.get(case["rtstruct"])
-                )
+                rtstruct = delivered[-1] if case["export"] else services.database.files.get(case["rtstruct"])
                 (out / f"RS-{case_id}-{case['state']}.dcm").write_bytes(rtstruct)
                 rows.append(
                     (

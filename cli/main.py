@@ -30,12 +30,8 @@ def commands() -> None:
 @click.option("--dicom-port", type=int, help="[default: 11112]")
 @click.option("--http-port", type=int, help="[default: 8080]")
 @click.option("--send-to", metavar="AET@HOST:PORT", help="Where results that pass are sent.")
-@click.option(
-    "--database-url", metavar="URL", help="postgresql://...  [default: SQLite in the data folder]"
-)
-@click.option(
-    "--broker-url", metavar="URL", help="redis://...  [default: files in the data folder]"
-)
+@click.option("--database-url", metavar="URL", help="postgresql://...  [default: SQLite in the data folder]")
+@click.option("--broker-url", metavar="URL", help="redis://...  [default: files in the data folder]")
 @_device
 def serve(**overrides: Any) -> None:
     """Run the DICOM listener, the workers and the health routes.
@@ -53,10 +49,7 @@ def serve(**overrides: Any) -> None:
 @click.argument("cbct_dir", type=_FOLDER)
 @click.option("--out", type=_FOLDER, required=True, help="The folder for RS.dcm and report.json.")
 @click.option(
-    "--registration",
-    type=click.Choice(["rigid", "deformable"]),
-    default="deformable",
-    show_default=True,
+    "--registration", type=click.Choice(["rigid", "deformable"]), default="deformable", show_default=True
 )
 @click.option("--refine/--no-refine", default=True, help="Refine the organs with the U-Net.")
 @click.option(
@@ -81,17 +74,11 @@ def adapt(plan_dir: Path, cbct_dir: Path, out: Path, **options: Any) -> None:
 @_data
 @click.option("--database-url", metavar="URL", help="As given to `serve`.")
 @click.option(
-    "--limit",
-    type=click.IntRange(1),
-    default=50,
-    show_default=True,
-    help="Of open, and of finished, cases.",
+    "--limit", type=click.IntRange(1), default=50, show_default=True, help="Of open, and of finished, cases."
 )
 @click.option("--out", type=_FOLDER, help="Copy the case's RS.dcm and report.json here.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def cases(
-    case_id: int | None, limit: int, out: Path | None, as_json: bool, **overrides: Any
-) -> None:
+def cases(case_id: int | None, limit: int, out: Path | None, as_json: bool, **overrides: Any) -> None:
     """List the queue with its reasons, or show one case."""
     from cli import tables
     from couchside.settings import load_settings

@@ -38,9 +38,7 @@ class Supervisor:
                 self._start(service)
             while missing_services(self.database) and not self.stop.wait(0.1):
                 if ended := self._ended():
-                    raise CouchsideError(
-                        f"the {ended[0]} service could not start; its message is above"
-                    )
+                    raise CouchsideError(f"the {ended[0]} service could not start; its message is above")
         except BaseException:
             self.__exit__()
             raise
@@ -75,9 +73,7 @@ class Supervisor:
 
     def _start(self, service: Service) -> None:
         inherited = {
-            key: value
-            for key, value in os.environ.items()
-            if not key.upper().startswith("COUCHSIDE_")
+            key: value for key, value in os.environ.items() if not key.upper().startswith("COUCHSIDE_")
         }
         # -P keeps a `db` or `cli` folder in the working directory from shadowing ours.
         self.children[service] = subprocess.Popen(

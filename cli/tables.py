@@ -73,15 +73,10 @@ def print_queue(cases: Sequence[Mapping[str, Any]], problems: Sequence[Mapping[s
                 [
                     case["id"],
                     f"{datetime.fromisoformat(case['received']).astimezone():%m-%d %H:%M}",
-                    *(
-                        case[key]
-                        for key in ("patient_id", "state", "export", "lowest_bound", "reasons")
-                    ),
+                    *(case[key] for key in ("patient_id", "state", "export", "lowest_bound", "reasons")),
                 ]
                 for case in cases
             ),
         )
     if problems:
-        print_table(
-            ["Problem", "About", "Reason"], (list(problem.values()) for problem in problems)
-        )
+        print_table(["Problem", "About", "Reason"], (list(problem.values()) for problem in problems))

@@ -56,10 +56,7 @@ def adapt(
     models = _warm_models(choose_device(device))
     seconds: dict[str, float] = {}
     with timed(seconds, "read"):
-        source, cbct = (
-            read_plan(read_folder(Path(plan_dir))),
-            read_cbct(read_folder(Path(cbct_dir))),
-        )
+        source, cbct = (read_plan(read_folder(Path(plan_dir))), read_cbct(read_folder(Path(cbct_dir))))
     reasons = plan_reasons(source.header, source.ct.headers)
     plan = prepare_plan(source.ct.volume, source.structures, models.device, seconds)
     return adapt_series(plan, source.ct.headers[0], cbct, models, options, seconds, reasons)
@@ -96,11 +93,7 @@ def adapt_series(
         for planned in plan.structures:
             entry, contour = report.structures[planned.name], outcome.contours.get(planned.name)
             if entry.exported_as is not None:
-                loops = (
-                    trace(contour.shown.distance.numpy(), contour.shown.distance.grid)
-                    if contour
-                    else []
-                )
+                loops = trace(contour.shown.distance.numpy(), contour.shown.distance.grid) if contour else []
                 points = outcome.points.get(planned.name, [])
                 structures.append(
                     replace(
@@ -112,9 +105,7 @@ def adapt_series(
                     )
                 )
         when = scan_time(cbct.tags)
-        status = (
-            "REVIEW" if report.reasons else f"AUTO{min(revision, 99)}" if revision > 1 else "AUTO"
-        )
+        status = "REVIEW" if report.reasons else f"AUTO{min(revision, 99)}" if revision > 1 else "AUTO"
         label = f"{when[4:8]} {when[8:]} {status}"
         description = " ".join(
             ["Made by Couchside, which is research software.", SCORE_NOTICE, *report.reasons]

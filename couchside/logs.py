@@ -5,9 +5,7 @@ import warnings
 
 
 def configure_logging() -> None:
-    logging.basicConfig(
-        level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s"
-    )
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     for package in ("cli", "couchside", "db", "dicom_listener", "review", "workers"):
         logging.getLogger(package).setLevel(logging.INFO)
     # These quote the values that they dislike, names and IDs among them.

@@ -30,17 +30,10 @@ def draw_contours(rows: Sequence[tuple[str, Volume, Sequence[Structure]]], path:
             axes.imshow(scan.array[plane], cmap="gray", vmin=-400, vmax=800)
             for structure, index in loops:
                 if round(index[0, 2]) == plane:
-                    colour = colours[structure.name.replace("~", "")] = np.divide(
-                        structure.colour, 255
-                    )
+                    colour = colours[structure.name.replace("~", "")] = np.divide(structure.colour, 255)
                     axes.fill(*index[:, :2].T, fill=False, edgecolor=colour, linewidth=1.1)
-            axes.set(
-                xlim=(columns_shown.start, columns_shown.stop),
-                ylim=(rows_shown.stop, rows_shown.start),
-            )
+            axes.set(xlim=(columns_shown.start, columns_shown.stop), ylim=(rows_shown.stop, rows_shown.start))
             axes.set_axis_off()
     handles = [Line2D([], [], color=colour, label=name) for name, colour in colours.items()]
-    figure.legend(
-        handles=handles, loc="outside lower center", ncols=7, labelcolor="white", frameon=False
-    )
+    figure.legend(handles=handles, loc="outside lower center", ncols=7, labelcolor="white", frameon=False)
     figure.savefig(path, dpi=100)

@@ -69,9 +69,7 @@ def run(
 ) -> Outcome:
     """Register, refine and score, adding to the stage times. `start` is a known CBCT-to-plan matrix."""
     with timed(seconds, "registration"):
-        registration = register(
-            prepare_scan(cbct, models.device, "CBCT"), plan.scan, options, start
-        )
+        registration = register(prepare_scan(cbct, models.device, "CBCT"), plan.scan, options, start)
     with timed(seconds, "quality"):
         scans = Comparison.of(registration.cbct.finest, plan.scan, registration.transform)
         other_site = site_reason(scans, plan)
@@ -111,24 +109,17 @@ def _move_points(plan: Plan, registration: Registration) -> dict[str, list[Array
 
 
 def _describe(
-    plan: Plan,
-    registration: Registration,
-    contours: dict[str, Contour],
-    points: dict[str, list[Array]],
+    plan: Plan, registration: Registration, contours: dict[str, Contour], points: dict[str, list[Array]]
 ) -> dict[str, StructureReport]:
     """List every structure of the plan with what was done to it."""
     moved = "rigid" if registration.transform.field is None else "deform"
     entries = {}
     for structure in plan.structures:
         name, rule = structure.name, plan.rules[structure.name]
-        entry = entries[name] = StructureReport(
-            rule.role.value, "leave_out", notes=list(structure.notes)
-        )
+        entry = entries[name] = StructureReport(rule.role.value, "leave_out", notes=list(structure.notes))
         if shape := plan.shapes.get(name):
             entry.plan_volume_cc = round(shape.volume_cc, 3)
-            entry.seen = round(
-                seen_share(shape, registration.transform, registration.cbct.field_of_view), 3
-            )
+            entry.seen = round(seen_share(shape, registration.transform, registration.cbct.field_of_view), 3)
         elif structure.points and rule.role is not Role.EQUIPMENT:
             entry.seen = round(len(points.get(name, [])) / len(structure.points), 3)
         entry.partial = entry.seen is not None and entry.seen < _WHOLE
@@ -136,14 +127,10 @@ def _describe(
             entry.volume_cc = round(contour.shown.volume_cc, 3)
         if contour or name in points:
             entry.rule = "refine" if contour and contour.correction else moved
-            entry.exported_as = (
-                _mark_partial(name) if entry.partial and not rule.runs_past else name
-            )
+            entry.exported_as = _mark_partial(name) if entry.partial and not rule.runs_past else name
         elif entry.seen is not None:
             entry.notes.append(
-                "too thin to show on the CBCT's planes"
-                if entry.seen > 0.1
-                else "outside the field of view"
+                "too thin to show on the CBCT's planes" if entry.seen > 0.1 else "outside the field of view"
             )
         elif rule.role is not Role.EQUIPMENT and not entry.notes:
             entry.notes.append("empty in the plan")

@@ -33,9 +33,7 @@ def dump_plan(plan: Plan) -> bytes:
         "damaged": plan.damaged,
     }
     tensors = {key: image.data.contiguous() for key, image in images.items()}
-    tensors |= {
-        f"valid/{i}": level.valid.bool().contiguous() for i, level in enumerate(plan.scan.levels)
-    }
+    tensors |= {f"valid/{i}": level.valid.bool().contiguous() for i, level in enumerate(plan.scan.levels)}
     encoded = json.dumps(facts, default=np.ndarray.tolist).encode()
     return save(tensors | {"facts": torch.frombuffer(bytearray(encoded), dtype=torch.uint8)})
 
@@ -57,9 +55,7 @@ def load_plan(data: bytes, device: torch.device) -> Plan:
     return Plan(
         Scan(
             levels,
-            FieldOfView(
-                grid, np.array(view["axis_mm"]), np.array(view["radii_mm"]), view["padding_hu"]
-            ),
+            FieldOfView(grid, np.array(view["axis_mm"]), np.array(view["radii_mm"]), view["padding_hu"]),
         ),
         [
             Structure(
@@ -72,10 +68,7 @@ def load_plan(data: bytes, device: torch.device) -> Plan:
             )
             for s in facts["structures"]
         ],
-        {
-            name: Rule(**rule | {"role": Role(rule["role"])})
-            for name, rule in facts["rules"].items()
-        },
+        {name: Rule(**rule | {"role": Role(rule["role"])}) for name, rule in facts["rules"].items()},
         {
             key.removeprefix("shape/"): Shape(image)
             for key, image in images.items()

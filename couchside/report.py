@@ -26,9 +26,7 @@ class Options:
         for name in ("registration", "method"):
             choices = get_args(Options.__annotations__[name])
             if getattr(self, name) not in choices:
-                raise InputError(
-                    f"{name} must be {' or '.join(choices)}, not {getattr(self, name)!r}"
-                )
+                raise InputError(f"{name} must be {' or '.join(choices)}, not {getattr(self, name)!r}")
 
 
 @dataclass

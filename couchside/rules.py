@@ -33,15 +33,7 @@ class Rule:
 
 
 _SIDES = {"L": ("l", "lt", "left"), "R": ("r", "rt", "right")}
-_BODY_NAMES = {
-    "body",
-    "external",
-    "skinsurface",
-    "outercontour",
-    "patient",
-    "patientoutline",
-    "bodyoutline",
-}
+_BODY_NAMES = {"body", "external", "skinsurface", "outercontour", "patient", "patientoutline", "bodyoutline"}
 _EQUIPMENT_TYPES = {
     "SUPPORT",
     "BOLUS",
@@ -65,9 +57,7 @@ def _key(name: str) -> str:
 @cache
 def _organs() -> dict[str, Rule]:
     rules = {}
-    for name, entry in tomllib.loads(
-        files("couchside").joinpath("organs.toml").read_text("utf-8")
-    ).items():
+    for name, entry in tomllib.loads(files("couchside").joinpath("organs.toml").read_text("utf-8")).items():
         rule = Rule(Role.ORGAN, name, entry.get("threshold"), entry.get("runs_past", False))
         for alias in map(_key, [name, *entry.get("aliases", [])]):
             if not entry.get("paired"):
@@ -75,9 +65,7 @@ def _organs() -> dict[str, Rule]:
                 continue
             for side, spellings in _SIDES.items():
                 for spelling in spellings:
-                    rules[alias + spelling] = rules[spelling + alias] = replace(
-                        rule, organ=f"{name}_{side}"
-                    )
+                    rules[alias + spelling] = rules[spelling + alias] = replace(rule, organ=f"{name}_{side}")
     return rules
 
 
@@ -85,19 +73,11 @@ def _is_target_name(name: str) -> bool:
     """Tell `PTV70` and `Boost CTV` from optimisation helpers like `zPTV` and `Parotid_L-PTV`."""
     found = _TARGET.search(name)
     before = _key(name[: found.start()]) if found else ""
-    return (
-        bool(found)
-        and not _HELPER.search(name)
-        and before not in _organs()
-        and before not in _BODY_NAMES
-    )
+    return bool(found) and not _HELPER.search(name) and before not in _organs() and before not in _BODY_NAMES
 
 
 def _own_rule(structure: Structure) -> Rule:
-    name, kind = (
-        re.sub(r"[\W_]+", " ", structure.name.casefold()).strip(),
-        structure.roi_type.upper(),
-    )
+    name, kind = (re.sub(r"[\W_]+", " ", structure.name.casefold()).strip(), structure.roi_type.upper())
     if structure.points and not structure.loops:
         set_up = kind in _EQUIPMENT_TYPES or _SET_UP_POINT.search(name)
         return Rule(Role.EQUIPMENT if set_up else Role.OTHER)

@@ -22,9 +22,7 @@ class Destination(NamedTuple):
     def parse(cls, text: str) -> "Destination":
         found = re.fullmatch(rf"({_AE_TITLE})@\[?([\w.:-]+)\]?:(\d{{1,5}})", text)
         if not found or not 0 < int(found[3]) < 65536:
-            raise ValueError(
-                f"{text!r} is not AET@HOST:PORT, with an AE title of at most 16 characters"
-            )
+            raise ValueError(f"{text!r} is not AET@HOST:PORT, with an AE title of at most 16 characters")
         return cls(found[1], found[2], int(found[3]))
 
 
@@ -40,11 +38,7 @@ def _sender(text: str) -> str:
 
 
 def _split(value: Any) -> Any:
-    return (
-        [part.strip() for part in value.split(",") if part.strip()]
-        if isinstance(value, str)
-        else value
-    )
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
 Port = Annotated[int, Field(gt=0, lt=65536)]
@@ -58,13 +52,9 @@ class Settings(BaseSettings):
         env_prefix="COUCHSIDE_", env_ignore_empty=True, str_strip_whitespace=True, frozen=True
     )
 
-    data: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] = Path(
-        "couchside-data"
-    )
+    data: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] = Path("couchside-data")
     ae_title: Annotated[str, Field(pattern=f"^{_AE_TITLE}$")] = "COUCHSIDE"
-    dicom_host: Annotated[str, AfterValidator(lambda host: str(ipaddress.ip_address(host)))] = (
-        "127.0.0.1"
-    )
+    dicom_host: Annotated[str, AfterValidator(lambda host: str(ipaddress.ip_address(host)))] = "127.0.0.1"
     dicom_port: Port = 11112
     http_port: Port = 8080
     send_to: Annotated[str, AfterValidator(_destination)] | None = None
@@ -72,9 +62,7 @@ class Settings(BaseSettings):
         list[Annotated[str, AfterValidator(_sender)]], NoDecode, BeforeValidator(_split)
     ] = []
     cbct_senders: Annotated[list[str], NoDecode, BeforeValidator(_split)] = []
-    database_url: Annotated[str, Field(pattern=r"^(sqlite|postgresql(\+psycopg)?)://")] | None = (
-        None
-    )
+    database_url: Annotated[str, Field(pattern=r"^(sqlite|postgresql(\+psycopg)?)://")] | None = None
     broker_url: Annotated[str, Field(pattern="^rediss?://")] | None = None
     device: Literal["cpu", "cuda"] | None = None
     settle_seconds: Seconds = 1.0

@@ -45,9 +45,7 @@ def grid_points(grid: Grid, device: torch.device) -> Tensor:
 def separable(data: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     """Multiply the last three axes by the (z, y, x) matrices, each of shape (new, old)."""
     along_z, along_y, along_x = matrices
-    if (
-        along_x.shape[0] < along_x.shape[1]
-    ):  # the x product is the quickest: give it the most voxels
+    if along_x.shape[0] < along_x.shape[1]:  # the x product is the quickest: give it the most voxels
         data = along_y @ (data @ along_x.T)
         return (along_z @ data.flatten(-2)).unflatten(-1, data.shape[-2:])
     data = (along_z @ data.flatten(-2)).unflatten(-1, data.shape[-2:])
@@ -70,9 +68,7 @@ def _weights(
     return tensor(weights / weights.sum(1, keepdims=True), device)
 
 
-def resampler(
-    old: Grid, new: Grid, device: torch.device, sigma_mm: float | None = None
-) -> list[Tensor]:
+def resampler(old: Grid, new: Grid, device: torch.device, sigma_mm: float | None = None) -> list[Tensor]:
     """Return `separable`'s matrices between two grids on the same axes. Edges are repeated."""
     inner = old.inverse @ new.affine
     return [

@@ -38,24 +38,14 @@ def record_object(
         patient = next(patient for patient in kin if patient.issuer == who.issuer)
         series, values = None, asdict(header)
         if header.kind is Kind.CT:
-            series = session.scalar(
-                select(Series).filter_by(patient_id=patient.id, uid=header.series_uid)
-            )
+            series = session.scalar(select(Series).filter_by(patient_id=patient.id, uid=header.series_uid))
             if series is None:
                 series = Series(
-                    patient_id=patient.id,
-                    uid=header.series_uid,
-                    header=values,
-                    sender=sender,
-                    slices=0,
+                    patient_id=patient.id, uid=header.series_uid, header=values, sender=sender, slices=0
                 )
                 session.add(series)
             series.slices += 1
-            series.state, series.released, series.quiet_at = (
-                SeriesState.RECEIVING,
-                False,
-                now(idle_seconds),
-            )
+            series.state, series.released, series.quiet_at = (SeriesState.RECEIVING, False, now(idle_seconds))
             session.flush()
         series_id = series.id if series else None
         session.add(
@@ -77,9 +67,7 @@ def record_object(
 def record_end(database: Database, series_id: int, clean: bool, wait_seconds: float) -> None:
     """Note that an association which carried slices of a series has ended."""
     with database.write() as session:
-        dicom_id = session.scalars(
-            select(Patient.dicom_id).join(Series).where(Series.id == series_id)
-        ).one()
+        dicom_id = session.scalars(select(Patient.dicom_id).join(Series).where(Series.id == series_id)).one()
         kin = lock_patients(session, dicom_id)
         unsealed = (SeriesState.RECEIVING, SeriesState.INCOMPLETE)
         session.execute(
@@ -95,6 +83,4 @@ def record_refusal(database: Database, sender: str, cause: str, data: bytes | No
     """Make a refusal visible, and keep the object's bytes if there are any."""
     file = None if data is None else database.files.put("refused", data)
     with database.write() as session:
-        session.add(
-            AuditEvent(event="refused", detail={"sender": sender, "cause": cause, "file": file})
-        )
+        session.add(AuditEvent(event="refused", detail={"sender": sender, "cause": cause, "file": file}))

@@ -61,8 +61,7 @@ class Database:
                 # Waiters wake at once, and no write can race a checkpoint, which can corrupt the
                 # log in SQLite before 3.51.3.
                 fcntl.flock(
-                    stack.enter_context(Path(f"{self.engine.url.database}.lock").open("a")),
-                    fcntl.LOCK_EX,
+                    stack.enter_context(Path(f"{self.engine.url.database}.lock").open("a")), fcntl.LOCK_EX
                 )
             session = stack.enter_context(Session(self._writer, expire_on_commit=False))
             with session.begin():
@@ -94,9 +93,7 @@ class Database:
         self._connect().close()
         with self.write() as session:
             if not self.sqlite:  # several hosts may start at once
-                session.execute(
-                    text("SELECT pg_advisory_xact_lock(hashtext('couchside migrations'))")
-                )
+                session.execute(text("SELECT pg_advisory_xact_lock(hashtext('couchside migrations'))"))
             setup = config.Config(attributes={"connection": session.connection()})
             setup.set_main_option("script_location", "db:migrations")
             command.upgrade(setup, revision)

@@ -30,9 +30,7 @@ def repeat(action: Callable[[], None], seconds: float, stop: threading.Event) ->
         try:
             action()
         except Exception:
-            log.exception(
-                "%s failed, and will be tried again", getattr(action, "__name__", "a step")
-            )
+            log.exception("%s failed, and will be tried again", getattr(action, "__name__", "a step"))
             stop.wait(2)
         stop.wait(seconds)
 
@@ -47,9 +45,7 @@ def announce(database: Database, service: Service) -> None:
             session.execute(delete(Heartbeat).where(or_(mine, Heartbeat.expires_at < now())))
             session.add(Heartbeat(**me, expires_at=now(5 * _BEAT_SECONDS)))
 
-    threading.Thread(
-        target=repeat, args=(beat, _BEAT_SECONDS, threading.Event()), daemon=True
-    ).start()
+    threading.Thread(target=repeat, args=(beat, _BEAT_SECONDS, threading.Event()), daemon=True).start()
 
 
 def forget(database: Database, service: Service) -> None:

@@ -5,28 +5,13 @@ from dataclasses import dataclass
 from sqlalchemy import or_, select, update
 from sqlalchemy.orm import Session
 
-from db.models import (
-    Case,
-    CaseState,
-    Export,
-    ExportState,
-    Job,
-    JobKind,
-    JobState,
-    Plan,
-    PlanState,
-    now,
-)
+from db.models import Case, CaseState, Export, ExportState, Job, JobKind, JobState, Plan, PlanState, now
 from db.transitions import move_case, move_export, move_plan
 
 MAX_ATTEMPTS = {JobKind.PREPARE: 3, JobKind.ADAPT: 3, JobKind.EXPORT: 120}
 _MAX_BACKOFF_SECONDS = 60
 Subject = Plan | Case | Export
-_SUBJECTS: dict[JobKind, type[Subject]] = {
-    JobKind.PREPARE: Plan,
-    JobKind.ADAPT: Case,
-    JobKind.EXPORT: Export,
-}
+_SUBJECTS: dict[JobKind, type[Subject]] = {JobKind.PREPARE: Plan, JobKind.ADAPT: Case, JobKind.EXPORT: Export}
 
 
 @dataclass(frozen=True)
@@ -82,11 +67,7 @@ def finish(session: Session, lease: Lease) -> Subject | None:
     if not _change(session, lease, state=JobState.DONE):
         return None
     subject = _lock_subject(session, lease)
-    return (
-        subject
-        if subject.state in (PlanState.READY, CaseState.RUNNING, ExportState.SENDING)
-        else None
-    )
+    return subject if subject.state in (PlanState.READY, CaseState.RUNNING, ExportState.SENDING) else None
 
 
 def fail(session: Session, lease: Lease, cause: str, retry: bool) -> None:
@@ -103,9 +84,7 @@ def fail(session: Session, lease: Lease, cause: str, retry: bool) -> None:
         case Case():
             move_case(session, subject, CaseState.QUEUED if again else CaseState.FAILED, [cause])
         case Export():
-            move_export(
-                session, subject, ExportState.PENDING if again else ExportState.FAILED, cause
-            )
+            move_export(session, subject, ExportState.PENDING if again else ExportState.FAILED, cause)
         case Plan() if not again:
             move_plan(session, subject, PlanState.UNUSABLE, [cause])
 
@@ -113,13 +92,9 @@ def fail(session: Session, lease: Lease, cause: str, retry: bool) -> None:
 def needing_attention(session: Session, republish_seconds: float) -> list[Job]:
     """Return the jobs whose lease has ended, or whose message was never sent or may be lost."""
     stale = or_(
-        Job.state == JobState.RUNNING,
-        Job.published_at.is_(None),
-        Job.published_at < now(-republish_seconds),
+        Job.state == JobState.RUNNING, Job.published_at.is_(None), Job.published_at < now(-republish_seconds)
     )
-    open_jobs = select(Job).where(
-        Job.state.in_([JobState.DUE, JobState.RUNNING]), Job.due_at <= now()
-    )
+    open_jobs = select(Job).where(Job.state.in_([JobState.DUE, JobState.RUNNING]), Job.due_at <= now())
     return list(session.scalars(open_jobs.where(stale).order_by(Job.id)))
 
 
@@ -136,6 +111,4 @@ def expire(session: Session, job_id: int) -> None:
 
 
 def mark_published(session: Session, job: Job) -> None:
-    session.execute(
-        update(Job).filter_by(id=job.id, attempt=job.attempt).values(published_at=now())
-    )
+    session.execute(update(Job).filter_by(id=job.id, attempt=job.attempt).values(published_at=now()))

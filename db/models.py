@@ -76,9 +76,7 @@ class Base(DeclarativeBase):
         str: Text,
         dict[str, Any]: JSON,
         list[str]: JSON,
-        StrEnum: Enum(
-            StrEnum, native_enum=False, length=24, values_callable=lambda e: [m.value for m in e]
-        ),
+        StrEnum: Enum(StrEnum, native_enum=False, length=24, values_callable=lambda e: [m.value for m in e]),
     }
 
     id: Mapped[int] = mapped_column(primary_key=True, sort_order=-1)
@@ -126,10 +124,7 @@ class Instance(Base):
     """A stored DICOM object. The same UID with other content is another row."""
 
     __tablename__ = "instances"
-    __table_args__ = (
-        UniqueConstraint("content"),
-        Index("ix_instances_patient_kind", "patient_id", "kind"),
-    )
+    __table_args__ = (UniqueConstraint("content"), Index("ix_instances_patient_kind", "patient_id", "kind"))
 
     patient_id: Mapped[int] = mapped_column(ForeignKey("patients.id"))
     series_id: Mapped[int | None] = mapped_column(ForeignKey("series.id"), index=True)

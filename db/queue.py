@@ -62,26 +62,18 @@ def list_cases(database: Database, limit: int) -> list[dict[str, Any]]:
         selectinload(Case.structures),
         selectinload(Case.exports),
     )
-    undelivered = Case.exports.any(state=ExportState.PENDING) | Case.exports.any(
-        state=ExportState.FAILED
-    )
+    undelivered = Case.exports.any(state=ExportState.PENDING) | Case.exports.any(state=ExportState.FAILED)
     finished = Case.state.in_([CaseState.PASSED, CaseState.SUPERSEDED]) & ~undelivered
     with database.read() as session:
         return [
-            _describe(case)
-            for part in (~finished, finished)
-            for case in session.scalars(query.where(part))
+            _describe(case) for part in (~finished, finished) for case in session.scalars(query.where(part))
         ]
 
 
 def list_problems(database: Database, limit: int) -> list[dict[str, Any]]:
     """Return alerts and refusals of the last week, and the plans and CTs that cannot be used yet."""
     with database.read() as session:
-        found = [
-            *_events(session, limit),
-            *_plans(session, limit),
-            *_unclaimed_series(session, limit),
-        ]
+        found = [*_events(session, limit), *_plans(session, limit), *_unclaimed_series(session, limit)]
     return [dict(zip(("kind", "about", "reason"), problem, strict=True)) for problem in found]
 
 
@@ -113,9 +105,7 @@ def _plans(session: Session, limit: int) -> list[tuple[str, str, str]]:
 
 
 def _unclaimed_series(session: Session, limit: int) -> list[tuple[str, str, str]]:
-    query = select(Series).where(
-        Series.role == SeriesRole.UNKNOWN, Series.state != SeriesState.RECEIVING
-    )
+    query = select(Series).where(Series.role == SeriesRole.UNKNOWN, Series.state != SeriesState.RECEIVING)
     why = "No structure set refers to this CT, and nothing marks it as a CBCT (see cbct_senders)."
     return [
         (

@@ -29,12 +29,7 @@ _NEXT = {
     CaseState.WAITING_FOR_SCAN: {*HELD, CaseState.QUEUED, CaseState.FAILED},
     CaseState.WAITING_FOR_PLAN: {*HELD, CaseState.QUEUED, CaseState.FAILED},
     CaseState.QUEUED: {CaseState.RUNNING},
-    CaseState.RUNNING: {
-        CaseState.QUEUED,
-        CaseState.PASSED,
-        CaseState.NEEDS_REVIEW,
-        CaseState.FAILED,
-    },
+    CaseState.RUNNING: {CaseState.QUEUED, CaseState.PASSED, CaseState.NEEDS_REVIEW, CaseState.FAILED},
 }
 
 
@@ -45,9 +40,7 @@ def move_case(session: Session, case: Case, state: CaseState, reasons: Sequence[
     if state is not CaseState.SUPERSEDED and state not in _NEXT.get(case.state, ()):
         raise ValueError(f"a case cannot go from {case.state} to {state}")
     case.state, case.reasons = state, list(reasons)
-    session.add(
-        AuditEvent(event=f"case_{state}", case_id=case.id, detail={"reasons": case.reasons})
-    )
+    session.add(AuditEvent(event=f"case_{state}", case_id=case.id, detail={"reasons": case.reasons}))
     log.info("case %d: %s", case.id, state)
 
 
@@ -64,9 +57,7 @@ def queue_case(session: Session, case: Case, plan: Plan) -> None:
     session.add(Job(kind=JobKind.ADAPT, subject_id=case.id))
 
 
-def finish_case(
-    session: Session, case: Case, report: Report, file: str, destination: str | None
-) -> None:
+def finish_case(session: Session, case: Case, report: Report, file: str, destination: str | None) -> None:
     """Record a result and, if it passed, its export."""
     move_case(session, case, CaseState(report.status), report.reasons)
     case.report, case.rtstruct_file = json.loads(report.to_json()), file
@@ -95,9 +86,7 @@ def supersede_case(session: Session, case: Case, cause: str) -> None:
             move_export(session, export, ExportState.CANCELLED)
 
 
-def move_export(
-    session: Session, export: Export, state: ExportState, remark: str | None = None
-) -> None:
+def move_export(session: Session, export: Export, state: ExportState, remark: str | None = None) -> None:
     export.state, export.remark = state, remark
     detail = {"destination": export.destination, "remark": remark}
     session.add(AuditEvent(event=f"export_{state}", case_id=export.case_id, detail=detail))
@@ -109,8 +98,6 @@ def move_plan(session: Session, plan: Plan, state: PlanState, reasons: Sequence[
     if (plan.state, plan.reasons) == (state, list(reasons)):
         return
     plan.state, plan.reasons = state, list(reasons)
-    session.add(
-        AuditEvent(event=f"plan_{state}", detail={"plan": plan.id, "reasons": plan.reasons})
-    )
+    session.add(AuditEvent(event=f"plan_{state}", detail={"plan": plan.id, "reasons": plan.reasons}))
     if state is PlanState.READY:
         session.add(Job(kind=JobKind.PREPARE, subject_id=plan.id))

@@ -38,9 +38,7 @@ _RETRY_SECONDS = 60
 
 def look_at_due_patients(database: Database, settings: Settings) -> None:
     with database.read() as session:
-        due = session.execute(
-            select(Patient.id, Patient.dicom_id).where(Patient.due_at <= now())
-        ).all()
+        due = session.execute(select(Patient.id, Patient.dicom_id).where(Patient.due_at <= now())).all()
     for key, dicom_id in due:
         try:
             with database.write() as session:
@@ -48,9 +46,7 @@ def look_at_due_patients(database: Database, settings: Settings) -> None:
         except Exception as error:  # one patient's trouble must not hold up the next
             log.exception("intake failed for patient row %d", key)
             with database.write() as session:
-                session.execute(
-                    update(Patient).filter_by(id=key).values(due_at=now(_RETRY_SECONDS))
-                )
+                session.execute(update(Patient).filter_by(id=key).values(due_at=now(_RETRY_SECONDS)))
                 detail = {
                     "sender": "intake",
                     "cause": f"Patient row {key} could not be sorted ({type(error).__name__}).",
@@ -76,9 +72,7 @@ class _Look:
             .where(Instance.patient_id.in_(ids), Instance.kind.in_(kinds))
             .order_by(Instance.id)
         )
-        self.objects = {
-            instance: Header.from_json(instance.header) for instance in session.scalars(objects)
-        }
+        self.objects = {instance: Header.from_json(instance.header) for instance in session.scalars(objects)}
         self.sets = {
             instance: h
             for instance, h in self.objects.items()
@@ -110,17 +104,14 @@ class _Look:
     def _update_plan(self, instance: Instance, header: Header) -> Plan | None:
         """Return the set's current plan, or None if it was drawn on a CBCT."""
         session = self.session
-        current = select(Plan).where(
-            Plan.structure_set_id == instance.id, Plan.state != PlanState.SUPERSEDED
-        )
+        current = select(Plan).where(Plan.structure_set_id == instance.id, Plan.state != PlanState.SUPERSEDED)
         plan = session.scalar(current.with_for_update(key_share=True))
         drawn_on = [series for series, first in self.series.items() if belongs_to(header, first)]
         scans = [series for series in drawn_on if series.role is not SeriesRole.CBCT]
         on_cbct = bool(drawn_on and not scans and (header.refers_to or (plan and plan.series)))
         ct = scans[0] if len(scans) == 1 else None
         if plan and (
-            on_cbct
-            or (plan.series and (plan.series is not ct or plan.slices != plan.series.slices))
+            on_cbct or (plan.series and (plan.series is not ct or plan.slices != plan.series.slices))
         ):
             transitions.move_plan(session, plan, PlanState.SUPERSEDED)
             plan = None
@@ -135,11 +126,7 @@ class _Look:
         if plan.series is not None:
             return plan
         if ct is None or ct.state is not SeriesState.SEALED:
-            why = (
-                "several CT series fit it"
-                if len(scans) > 1
-                else "its planning CT has not been received"
-            )
+            why = "several CT series fit it" if len(scans) > 1 else "its planning CT has not been received"
             if ct is not None:
                 arriving = ct.state is SeriesState.RECEIVING
                 why = (
@@ -160,9 +147,7 @@ class _Look:
 
     def _update_case(self, series: Series, plans: dict[str, Plan]) -> None:
         session = self.session
-        current = select(Case).where(
-            Case.series_id == series.id, Case.state != CaseState.SUPERSEDED
-        )
+        current = select(Case).where(Case.series_id == series.id, Case.state != CaseState.SUPERSEDED)
         case = session.scalar(current.with_for_update(key_share=True))
         if case and case.state not in transitions.HELD and (cause := self._outdated(case)):
             transitions.supersede_case(session, case, cause)
@@ -174,16 +159,8 @@ class _Look:
             return
         case.slices = series.slices
         if series.state is not SeriesState.SEALED:
-            state = (
-                CaseState.FAILED
-                if series.state is SeriesState.UNUSABLE
-                else CaseState.WAITING_FOR_SCAN
-            )
-            why = (
-                "more slices are arriving"
-                if series.state is SeriesState.RECEIVING
-                else series.reason
-            )
+            state = CaseState.FAILED if series.state is SeriesState.UNUSABLE else CaseState.WAITING_FOR_SCAN
+            why = "more slices are arriving" if series.state is SeriesState.RECEIVING else series.reason
             transitions.move_case(session, case, state, [f"The CBCT cannot be used: {why}."])
             return
         try:
@@ -191,9 +168,7 @@ class _Look:
             chosen = choose_plan(self.series[series], candidates, list(self.objects.values()))
             plan = plans[chosen.content]
             if plan.state is not PlanState.READY:
-                raise InputError(
-                    f"The plan {chosen.label!r} is not ready: {'; '.join(plan.reasons)}."
-                )
+                raise InputError(f"The plan {chosen.label!r} is not ready: {'; '.join(plan.reasons)}.")
         except InputError as error:
             transitions.move_case(session, case, CaseState.WAITING_FOR_PLAN, [str(error)])
         else:

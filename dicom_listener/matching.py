@@ -18,9 +18,7 @@ def choose_plan(cbct: Header, candidates: Sequence[Header], others: Sequence[Hea
     if cbct.refers_to:
         plans = [h for h in others if h.kind is Kind.TREATMENT_PLAN and h.sop_uid in cbct.refers_to]
         if len({plan.sop_uid for plan in plans}) < len(cbct.refers_to):
-            raise InputError(
-                "The CBCT refers to a treatment plan (RTPLAN) that has not been received."
-            )
+            raise InputError("The CBCT refers to a treatment plan (RTPLAN) that has not been received.")
         wanted = {uid for plan in plans for uid in plan.refers_to}
         left = [header for header in left if header.sop_uid in wanted]
         if len({header.sop_uid for header in left}) < max(len(wanted), 1):
@@ -32,18 +30,12 @@ def choose_plan(cbct: Header, candidates: Sequence[Header], others: Sequence[Hea
             "No plan has been received for this patient: send the planning CT and its structure set."
         )
 
-    links = [
-        h.refers_to for h in others if h.kind is Kind.REGISTRATION and cbct.frame_uid in h.refers_to
-    ]
+    links = [h.refers_to for h in others if h.kind is Kind.REGISTRATION and cbct.frame_uid in h.refers_to]
     registered = {frame for frames in links for frame in frames} - {cbct.frame_uid}
     if registered:
         left = [header for header in left if header.frame_uid in registered | {cbct.frame_uid}]
         if not left:
-            which = (
-                "not the one of its treatment plan"
-                if cbct.refers_to
-                else "not that of any plan received"
-            )
+            which = "not the one of its treatment plan" if cbct.refers_to else "not that of any plan received"
             raise InputError(f"A registration ties the CBCT to a planning CT that is {which}.")
     else:
         left = [header for header in left if header.frame_uid == cbct.frame_uid] or left
@@ -54,7 +46,5 @@ def choose_plan(cbct: Header, candidates: Sequence[Header], others: Sequence[Hea
             f"The patient has {len(left)} plans ({labels}), and nothing says which this CBCT is for."
         )
     if conflict := cbct.identity.conflict(left[0].identity):
-        raise InputError(
-            f"The CBCT and the plan have the same patient ID, but differ in {conflict}."
-        )
+        raise InputError(f"The CBCT and the plan have the same patient ID, but differ in {conflict}.")
     return left[0]

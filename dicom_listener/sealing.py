@@ -20,10 +20,7 @@ _HISTORY = 20
 
 def slice_headers(session: Session, series: Series) -> list[Header]:
     return list(
-        map(
-            Header.from_json,
-            session.scalars(select(Instance.header).filter_by(series_id=series.id)),
-        )
+        map(Header.from_json, session.scalars(select(Instance.header).filter_by(series_id=series.id)))
     )
 
 
@@ -54,10 +51,7 @@ def judge(session: Session, series: Series, lists: Sequence[Header], settings: S
     except InputError as error:
         state, reason = SeriesState.UNUSABLE, str(error)
     if state is SeriesState.SEALED and not proven and (usual := _usual_if_short(session, series)):
-        if (
-            now() < series.quiet_at + timedelta(seconds=_SHORT_WAIT * settings.settle_seconds)
-            and receiving
-        ):
+        if now() < series.quiet_at + timedelta(seconds=_SHORT_WAIT * settings.settle_seconds) and receiving:
             return
         reason = f"The CBCT has {series.slices} slices, and this scanner usually sends {usual}."
     series.state, series.reason, series.lists_checked = state, reason, len(lists)
@@ -71,9 +65,7 @@ def _usual_if_short(session: Session, series: Series) -> int | None:
         sender=series.sender, role=SeriesRole.CBCT, state=SeriesState.SEALED
     )
     counts = list(
-        session.scalars(
-            earlier.where(Series.id < series.id).order_by(Series.id.desc()).limit(_HISTORY)
-        )
+        session.scalars(earlier.where(Series.id < series.id).order_by(Series.id.desc()).limit(_HISTORY))
     )
     if len(counts) < 3 or counts.count(series.slices) > 1 or series.slices >= median(counts):
         return None

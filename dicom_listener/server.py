@@ -64,18 +64,14 @@ class Listener:
                 f"cannot listen for DICOM on {address[0]}:{address[1]}: {error.strerror}"
             ) from error
         assert server is not None
-        server.socket.setsockopt(
-            socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
-        )  # connections inherit it
+        server.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         return server
 
     def _on_request(self, event: Event) -> None:
         peer = event.assoc.requestor
         sender = f"{peer.primitive.calling_ae_title}@{peer.address}"  # type: ignore[union-attr]
         if self.settings.allowed_senders and sender not in self.settings.allowed_senders:
-            event.assoc.acse.send_reject(
-                0x01, 0x01, 0x03
-            )  # permanent; calling AE title not recognised
+            event.assoc.acse.send_reject(0x01, 0x01, 0x03)  # permanent; calling AE title not recognised
             try:
                 self._refuse(sender, "the sender is not in allowed_senders")
             finally:
@@ -101,9 +97,7 @@ class Listener:
                     transfer.slices[series_id] += 1
                 status = SUCCESS
         except (OSError, SQLAlchemyError) as error:
-            log.error(
-                "could not store an object from %s: %s", sender, getattr(error, "orig", error)
-            )
+            log.error("could not store an object from %s: %s", sender, getattr(error, "orig", error))
             status, cause = OUT_OF_RESOURCES, "the object could not be stored; send it again"
         response = Dataset()
         response.Status = status

@@ -38,11 +38,7 @@ def serve_web(settings: Settings) -> None:
     try:
         port = socket.create_server(("127.0.0.1", settings.http_port))
     except OSError as error:
-        raise InputError(
-            f"cannot listen for HTTP on port {settings.http_port}: {error.strerror}"
-        ) from error
+        raise InputError(f"cannot listen for HTTP on port {settings.http_port}: {error.strerror}") from error
     database = Database(settings)
     announce(database, Service.WEB)
-    uvicorn.Server(uvicorn.Config(make_app(database), log_config=None, access_log=False)).run(
-        [port]
-    )
+    uvicorn.Server(uvicorn.Config(make_app(database), log_config=None, access_log=False)).run([port])

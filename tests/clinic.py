@@ -71,9 +71,7 @@ class Clinic:
 
     @property
     def problems(self):
-        return " | ".join(
-            f"{p['kind']}: {p['reason']}" for p in queue.list_problems(self.database, 99)
-        )
+        return " | ".join(f"{p['kind']}: {p['reason']}" for p in queue.list_problems(self.database, 99))
 
     def chosen_plan(self):
         with self.database.read() as session:
@@ -103,8 +101,7 @@ def treatment_plan(structure_set):
 def refers_to(plan):
     """The attribute by which a CBCT names its treatment plan."""
     reference = item(
-        ReferencedSOPClassUID=uid.RTPlanStorage,
-        ReferencedSOPInstanceUID=dataset_of(plan).SOPInstanceUID,
+        ReferencedSOPClassUID=uid.RTPlanStorage, ReferencedSOPInstanceUID=dataset_of(plan).SOPInstanceUID
     )
     return {"ReferencedInstanceSequence": [reference]}
 

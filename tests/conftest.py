@@ -92,10 +92,7 @@ def postgres_url(postgres_server):
 def settings(request, tmp_path):
     url = request.getfixturevalue("postgres_url") if request.param == "postgresql" else None
     return Settings(
-        data=tmp_path / "data",
-        database_url=url,
-        dicom_port=servers.free_port(),
-        settle_seconds=0.05,
+        data=tmp_path / "data", database_url=url, dicom_port=servers.free_port(), settle_seconds=0.05
     )
 
 

@@ -29,9 +29,7 @@ def program(name, path=None):
     ]
     found = shutil.which(name, path=os.pathsep.join(filter(None, [path, *folders])))
     if not found:
-        (pytest.fail if os.environ.get("REQUIRE_SERVICES") else pytest.skip)(
-            f"{name} is not installed"
-        )
+        (pytest.fail if os.environ.get("REQUIRE_SERVICES") else pytest.skip)(f"{name} is not installed")
     return found
 
 
@@ -64,27 +62,19 @@ def edited(data, **changes):
 
 def circle(radius, z, centre=(0, 0), points=96):
     angles = np.linspace(0, 2 * np.pi, points, endpoint=False)
-    return np.c_[
-        centre[0] + radius * np.cos(angles), centre[1] + radius * np.sin(angles), np.full(points, z)
-    ]
+    return np.c_[centre[0] + radius * np.cos(angles), centre[1] + radius * np.sin(angles), np.full(points, z)]
 
 
 def tiny_series(model="Cone-beam CT", patient_id="P1", slices=10, **changes):
     grid = Grid.spanning((0, 0, 0), (30, 30, 2 * slices - 2), 2)
     array = np.random.default_rng(0).integers(-1000, 1000, grid.shape).astype(np.int16)
-    return [
-        edited(data, **changes)
-        for data in ct_files(Volume(array, grid), patient_id, "1.2.3", model)
-    ]
+    return [edited(data, **changes) for data in ct_files(Volume(array, grid), patient_id, "1.2.3", model)]
 
 
 def tiny_plan(patient_id="P1", label="Plan", **changes):
     """Return a planning CT's slices, and then its structure set."""
     slices = tiny_series("CT simulator", patient_id, **changes)
-    return [
-        *slices,
-        structure_file([Structure("Brainstem", [circle(5, 4, (15, 15))])], slices, label),
-    ]
+    return [*slices, structure_file([Structure("Brainstem", [circle(5, 4, (15, 15))])], slices, label)]
 
 
 def true_dice(contour, truth, motion):

@@ -34,9 +34,7 @@ def running(command, port):
 @contextmanager
 def redis():
     port = free_port()
-    with running(
-        [program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""], port
-    ):
+    with running([program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""], port):
         yield f"redis://127.0.0.1:{port}/0"
 
 
@@ -57,9 +55,7 @@ def postgres():
             shutil.chown(folder, user)
 
         def pg_ctl(*arguments):
-            subprocess.run(
-                [control, "-D", "data", "-s", *arguments], cwd=folder, user=user, check=True
-            )
+            subprocess.run([control, "-D", "data", "-s", *arguments], cwd=folder, user=user, check=True)
 
         pg_ctl("initdb", "-o", "-A trust -U test -E UTF8 --no-sync")
         pg_ctl("start", "-l", "log", "-o", f"-h 127.0.0.1 -p {port} -k {folder} -F")

@@ -37,10 +37,7 @@ def test_adapt_writes_contours_and_a_report(case, tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["seconds"].keys() >= {"read", "registration", "refinement", "quality", "write"}
     parotid = report["structures"]["Parotid_L"]
-    assert (
-        0.8 < parotid["dice_lower_bound"] < parotid["predicted_dice"] < 1
-        and parotid["flagged"] is False
-    )
+    assert 0.8 < parotid["dice_lower_bound"] < parotid["predicted_dice"] < 1 and parotid["flagged"] is False
     dataset = dataset_of((tmp_path / "RS.dcm").read_bytes())
     assert re.fullmatch(r"\d{4} \d{4} AUTO", dataset.StructureSetLabel)
     assert "uncommissioned" in dataset.StructureSetROISequence[0].ROIDescription
@@ -49,14 +46,7 @@ def test_adapt_writes_contours_and_a_report(case, tmp_path):
 def test_adapt_exits_0_with_a_flag_for_another_patients_id(case, fraction, tmp_path):
     save_files((edited(data, PatientID="OTHER") for data in fraction.files), tmp_path / "cbct")
     result = couchside(
-        "adapt",
-        case / "plan",
-        tmp_path / "cbct",
-        "--out",
-        tmp_path,
-        "--registration",
-        "rigid",
-        "--no-refine",
+        "adapt", case / "plan", tmp_path / "cbct", "--out", tmp_path, "--registration", "rigid", "--no-refine"
     )
     assert result.returncode == 0 and "differ in patient ID" in result.stdout
     assert dataset_of((tmp_path / "RS.dcm").read_bytes()).StructureSetLabel.endswith("REVIEW")
@@ -138,10 +128,7 @@ def test_settings_survive_the_environment_and_guard_the_port(monkeypatch):
     settings = load_settings(allowed_senders=" A@127.0.0.1, B@127.0.0.2,", settle_seconds=3)
     for key, value in settings.to_environment().items():
         monkeypatch.setenv(key, value)
-    assert load_settings() == settings and settings.allowed_senders == [
-        "A@127.0.0.1",
-        "B@127.0.0.2",
-    ]
+    assert load_settings() == settings and settings.allowed_senders == ["A@127.0.0.1", "B@127.0.0.2"]
 
 
 def test_the_compute_path_needs_only_torch_numpy_and_scipy():

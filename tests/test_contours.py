@@ -22,17 +22,12 @@ IDENTITY = Transform(np.eye(4))
 
 def whole_view(grid, radius_mm=1e4):
     return FieldOfView(
-        grid,
-        (grid.size[:2] - 1) * grid.spacing_mm[:2] / 2,
-        np.full(grid.shape[0], radius_mm),
-        -1000,
+        grid, (grid.size[:2] - 1) * grid.spacing_mm[:2] / 2, np.full(grid.shape[0], radius_mm), -1000
     )
 
 
 def round_trip(loops, scan=SCAN, onto=None):
-    shown = propagate(
-        signed_distance(loops, scan, CPU), IDENTITY, whole_view(onto or scan)
-    ).shown.distance
+    shown = propagate(signed_distance(loops, scan, CPU), IDENTITY, whole_view(onto or scan)).shown.distance
     return trace(shown.numpy(), shown.grid)
 
 
@@ -43,9 +38,7 @@ def volume_cc(loops, slice_mm=3.0):
         planes[round(loop[0, 2], 1)].append(loop[:, :2])
     for plane in planes.values():
         for loop in plane:
-            depth = sum(
-                Polygon(other).contains_point(loop[0]) for other in plane if other is not loop
-            )
+            depth = sum(Polygon(other).contains_point(loop[0]) for other in plane if other is not loop)
             x, y = (loop - loop[0]).T
             total += (-1) ** depth * abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2
     return total * slice_mm / 1000
@@ -77,13 +70,8 @@ def test_identity_keeps_the_volume_of_any_lump(seed, radius):
     rng, angles = np.random.default_rng(seed), np.linspace(0, 2 * np.pi, 60, endpoint=False)
     loops = []
     for z in range(0, 3 * rng.integers(1, 6), 3):
-        reach = 1 + sum(
-            rng.uniform(0, 0.15) * np.cos(k * angles + rng.uniform(0, 7)) for k in (2, 3, 5)
-        )
-        loop = circle(radius, z, points=60) * np.c_[reach, reach, np.ones(60)] + [
-            *rng.normal(0, 2, 2),
-            0,
-        ]
+        reach = 1 + sum(rng.uniform(0, 0.15) * np.cos(k * angles + rng.uniform(0, 7)) for k in (2, 3, 5))
+        loop = circle(radius, z, points=60) * np.c_[reach, reach, np.ones(60)] + [*rng.normal(0, 2, 2), 0]
         loops.append(loop[:: rng.choice([1, -1])])
     assert volume_cc(round_trip(loops)) == pytest.approx(volume_cc(loops), rel=0.01)
     assert signed_distance(loops, SCAN, CPU).volume_cc == pytest.approx(volume_cc(loops), rel=0.03)
@@ -95,9 +83,7 @@ def test_identity_keeps_the_volume_of_real_clinical_contours(real_data):
     assert len(drawn) > 3
     for structure in drawn:
         loops = round_trip(structure.loops, plan.ct.volume.grid)
-        assert volume_cc(loops) == pytest.approx(volume_cc(structure.loops), rel=0.01), (
-            structure.name
-        )
+        assert volume_cc(loops) == pytest.approx(volume_cc(structure.loops), rel=0.01), structure.name
 
 
 def test_volume_holds_on_other_planes():
@@ -116,9 +102,7 @@ def test_keyhole_is_the_same_as_nested_loops():
 
 def test_a_loop_written_twice_counts_once():
     loops = [circle(10, z) for z in (0, 3, 6)]
-    assert volume_cc(round_trip([*loops, loops[1].copy()])) == pytest.approx(
-        volume_cc(loops), rel=0.01
-    )
+    assert volume_cc(round_trip([*loops, loops[1].copy()])) == pytest.approx(volume_cc(loops), rel=0.01)
 
 
 def test_every_second_slice_is_interpolated_and_said_so():
@@ -129,10 +113,7 @@ def test_every_second_slice_is_interpolated_and_said_so():
 
 def test_other_gaps_stay():
     heights = [0, 3, 6, 12, 15, 30, 33]
-    assert (
-        sorted(round(loop[0, 2]) for loop in round_trip([circle(10, z) for z in heights]))
-        == heights
-    )
+    assert sorted(round(loop[0, 2]) for loop in round_trip([circle(10, z) for z in heights])) == heights
 
 
 def test_field_of_view_cuts_a_structure():

@@ -98,10 +98,7 @@ def test_a_structure_set_of_another_series_is_refused():
     ],
 )
 def test_identities_conflict_only_on_what_both_give(name, birth, conflict):
-    assert (
-        Identity("1", "", "Doe^Jane", "19700101").conflict(Identity("1", "X", name, birth))
-        == conflict
-    )
+    assert Identity("1", "", "Doe^Jane", "19700101").conflict(Identity("1", "X", name, birth)) == conflict
 
 
 def test_one_bad_contour_spares_the_rest_and_is_reported():
@@ -115,9 +112,7 @@ def test_one_bad_contour_spares_the_rest_and_is_reported():
 
 def test_rois_are_joined_by_number_and_twins_are_told_apart():
     structures = [Structure("A", [circle(r, 4)], roi_type=t) for r, t in ((3, "GTV"), (6, "ORGAN"))]
-    dataset = dataset_of(
-        write_structures([*structures, Structure("B")], read_cbct(parsed(SLICES)), "x", "")
-    )
+    dataset = dataset_of(write_structures([*structures, Structure("B")], read_cbct(parsed(SLICES)), "x", ""))
     dataset.ROIContourSequence = list(dataset.ROIContourSequence)[1::-1]
     found = read_structures(dataset_of(encode(dataset)))
     assert [(s.name, s.roi_type, [loop[0, 0] for loop in s.loops]) for s in found] == [
@@ -151,10 +146,7 @@ def test_written_set_refers_to_the_scan_and_is_valid(tmp_path):
     ]
     (tmp_path / "RS.dcm").write_bytes(data := write_structures(structures, scan, "label", "about"))
     dataset, header = parsed([data])[0]
-    assert (header.frame_uid, header.refers_to) == (
-        scan.headers[0].frame_uid,
-        [scan.headers[0].series_uid],
-    )
+    assert (header.frame_uid, header.refers_to) == (scan.headers[0].frame_uid, [scan.headers[0].series_uid])
     assert set(header.slice_uids) == {each.sop_uid for each in scan.headers}
     assert dataset.ApprovalStatus == "UNAPPROVED"
     assert dataset.file_meta.TransferSyntaxUID == uid.ImplicitVRLittleEndian

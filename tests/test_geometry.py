@@ -29,9 +29,7 @@ def to_itk(array, grid):
 
 
 def read_by_itk(folder):
-    return sitk.ReadImage(
-        sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)), sitk.sitkFloat32
-    )
+    return sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)), sitk.sitkFloat32)
 
 
 def assert_same_scan(volume, image, tolerance_mm):
@@ -48,11 +46,7 @@ def test_series_lies_where_simpleitk_puts_it(tmp_path, position, tilt):
     rng = np.random.default_rng(0)
     grid = scanner_grid((12, -40, 333), (20, 14, 9), (0.8, 1.3, 2.5), position, tilt)
     files = ct_files(
-        Volume(rng.integers(-1000, 3000, grid.shape).astype(np.int16), grid),
-        "P",
-        "1.2",
-        "",
-        position,
+        Volume(rng.integers(-1000, 3000, grid.shape).astype(np.int16), grid), "P", "1.2", "", position
     )
     save_files([files[i] for i in rng.permutation(len(files))], tmp_path)
     assert_same_scan(read_cbct(read_folder(tmp_path)).volume, read_by_itk(tmp_path), 1e-3)
@@ -79,21 +73,15 @@ def test_warping_agrees_with_simpleitk(position):
     euler = sitk.Euler3DTransform((0, 0, 0), *ANGLES, SHIFT)
     matrix = np.eye(4)
     matrix[:3] = np.c_[np.reshape(euler.GetMatrix(), (3, 3)), SHIFT]
-    vectors = sitk.Cast(
-        sitk.Compose([to_itk(part, nodes) for part in field.data]), sitk.sitkVectorFloat64
-    )
+    vectors = sitk.Cast(sitk.Compose([to_itk(part, nodes) for part in field.data]), sitk.sitkVectorFloat64)
     oracle = sitk.CompositeTransform([euler, sitk.DisplacementFieldTransform(sitk.Image(vectors))])
 
-    expected = sitk.Resample(
-        to_itk(image.data, source), to_itk(np.zeros(target.shape), target), oracle
-    )
+    expected = sitk.Resample(to_itk(image.data, source), to_itk(np.zeros(target.shape), target), oracle)
     np.testing.assert_allclose(
         Transform(matrix, field).pull(image, target), sitk.GetArrayFromImage(expected), atol=0.03
     )
     expected = sitk.GetArrayFromImage(sitk.DisplacementFieldJacobianDeterminant(vectors))
-    np.testing.assert_allclose(
-        jacobian(field)[1:-1, 1:-1, 1:-1], expected[1:-1, 1:-1, 1:-1], atol=1e-4
-    )
+    np.testing.assert_allclose(jacobian(field)[1:-1, 1:-1, 1:-1], expected[1:-1, 1:-1, 1:-1], atol=1e-4)
 
 
 @given(st.integers(0, 1000))
@@ -113,19 +101,14 @@ def test_contours_land_where_simpleitk_moved_the_anatomy(tmp_path, patient, plan
     course = Course(patient, "P", pixels=160, position=planned)
     save_files(course.plan_files, tmp_path / "plan")
     centre = np.array([-120.0, 64.0, 250.0])
-    euler = sitk.Euler3DTransform(
-        centre.tolist(), *ANGLES, (np.array([6, -11, 4]) - centre).tolist()
-    )
+    euler = sitk.Euler3DTransform(centre.tolist(), *ANGLES, (np.array([6, -11, 4]) - centre).tolist())
     grid = scanner_grid(centre.tolist(), (150, 150, 70), (1.5, 1.5, 2.5), treated, tilt_degrees=3)
     blank = to_itk(np.zeros(grid.shape), grid)
     moved = sitk.GetArrayFromImage(
-        sitk.Resample(
-            to_itk(patient.hu.data, patient.hu.grid), blank, euler, defaultPixelValue=-1000
-        )
+        sitk.Resample(to_itk(patient.hu.data, patient.hu.grid), blank, euler, defaultPixelValue=-1000)
     )
     save_files(
-        ct_files(Volume(moved.round().astype(np.int16), grid), "P", "1.2", "", treated),
-        tmp_path / "cbct",
+        ct_files(Volume(moved.round().astype(np.int16), grid), "P", "1.2", "", treated), tmp_path / "cbct"
     )
 
     result = couchside.adapt(
@@ -135,18 +118,14 @@ def test_contours_land_where_simpleitk_moved_the_anatomy(tmp_path, patient, plan
     dataset, scan = dataset_of(result.rtstruct), read_by_itk(tmp_path / "cbct")
     drawings = {
         roi.ROIName: item
-        for roi, item in zip(
-            dataset.StructureSetROISequence, dataset.ROIContourSequence, strict=True
-        )
+        for roi, item in zip(dataset.StructureSetROISequence, dataset.ROIContourSequence, strict=True)
     }
     pixels = np.indices(grid.shape[1:])[::-1].reshape(2, -1).T
     for name in ("Parotid_L", "Parotid_R", "GTV"):
         mask = np.zeros(grid.shape, bool)
         for contour in drawings[name].ContourSequence:
             points = np.array(contour.ContourData, float).reshape(-1, 3).tolist()
-            index = np.array(
-                [scan.TransformPhysicalPointToContinuousIndex(point) for point in points]
-            )
+            index = np.array([scan.TransformPhysicalPointToContinuousIndex(point) for point in points])
             plane = round(index[0, 2])
             assert np.abs(index[:, 2] - plane).max() < 0.01
             mask[plane] ^= Polygon(index[:, :2]).contains_points(pixels).reshape(grid.shape[1:])
@@ -164,6 +143,5 @@ def test_flipped_axes_are_copied_exactly():
     grid = scanner_grid((1, 2, 3), (5, 6, 7), (2, 2, 2), "FFS")
     image, upright = Image(torch.rand(grid.shape), grid), Grid.spanning(*grid.bounds, 2)
     torch.testing.assert_close(
-        image.on(upright).data,
-        image.sample(Image(torch.zeros(upright.shape, device=CPU), upright).points()),
+        image.on(upright).data, image.sample(Image(torch.zeros(upright.shape, device=CPU), upright).points())
     )

@@ -22,11 +22,7 @@ def test_cupy_finds_the_same_pieces_as_scipy():
     pytest.importorskip("cupy")
     mask = torch.rand(20, 30, 40, generator=torch.Generator().manual_seed(0)) < 0.25
     here, there = label(mask), label(mask.cuda()).cpu()
-    assert (
-        len(torch.stack([here, there]).flatten(1).unique(dim=1).T)
-        == here.max() + 1
-        == there.max() + 1
-    )
+    assert len(torch.stack([here, there]).flatten(1).unique(dim=1).T) == here.max() + 1 == there.max() + 1
 
 
 @pytest.mark.parametrize("method", ["default", "published"])
@@ -34,15 +30,9 @@ def test_whole_job_matches_the_cpu(course, fraction, plan, models, method):
     cuda = choose_device("cuda")
     on_gpu = prepare_plan(course.ct, course.structures, cuda, {})
     here = pipeline.run(plan, fraction.volume, models, Options(method=method), {}).report
-    there = pipeline.run(
-        on_gpu, fraction.volume, load_models(cuda), Options(method=method), {}
-    ).report
+    there = pipeline.run(on_gpu, fraction.volume, load_models(cuda), Options(method=method), {}).report
     assert there.device == "cuda" and there.status == here.status
-    np.testing.assert_allclose(
-        there.registration.cbct_to_plan, here.registration.cbct_to_plan, atol=0.1
-    )
+    np.testing.assert_allclose(there.registration.cbct_to_plan, here.registration.cbct_to_plan, atol=0.1)
     for name, entry in here.structures.items():
         assert there.structures[name].volume_cc == pytest.approx(entry.volume_cc, rel=0.01)
-        assert there.structures[name].predicted_dice == pytest.approx(
-            entry.predicted_dice, abs=0.01
-        )
+        assert there.structures[name].predicted_dice == pytest.approx(entry.predicted_dice, abs=0.01)

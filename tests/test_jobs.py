@@ -49,9 +49,7 @@ def finish(clinic, lease, destination=None, reasons=()):
     report = Report(RegistrationReport("rigid", [], 0, 1, 1, 1), {}, list(reasons), {}, "", "cpu")
     with clinic.database.write() as session:
         if case := jobs.finish(session, lease):
-            finish_case(
-                session, case, report, clinic.database.files.put("results", RESULT), destination
-            )
+            finish_case(session, case, report, clinic.database.files.put("results", RESULT), destination)
         return case is not None
 
 
@@ -60,10 +58,7 @@ def destination(port, status=0):
     received = []
     entity = AE("TPS")
     entity.add_supported_context(uid.RTStructureSetStorage)
-    handler = (
-        evt.EVT_C_STORE,
-        lambda event: received.append(event.dataset.SOPInstanceUID) or status,
-    )
+    handler = (evt.EVT_C_STORE, lambda event: received.append(event.dataset.SOPInstanceUID) or status)
     server = entity.start_server(("127.0.0.1", port), block=False, evt_handlers=[handler])
     try:
         yield received
@@ -129,9 +124,7 @@ def test_a_result_for_a_superseded_case_is_dropped(queued):
 
 def test_a_flagged_case_is_not_exported(queued):
     finish(queued, claim(queued), "TPS@127.0.0.1:1", ["Doubtful."])
-    assert (
-        queued.cases == [("needs_review", "Doubtful.")] and job_id(queued, JobKind.EXPORT) is None
-    )
+    assert queued.cases == [("needs_review", "Doubtful.")] and job_id(queued, JobKind.EXPORT) is None
 
 
 def test_export_is_retried_with_the_same_uid_until_it_is_taken(queued):

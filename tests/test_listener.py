@@ -18,9 +18,7 @@ from tests.servers import free_port
 
 
 def isocentre_set(slices):
-    return structure_file(
-        [Structure("AcqIsocenter", points=[np.zeros(3)], roi_type="ACQ_ISOCENTER")], slices
-    )
+    return structure_file([Structure("AcqIsocenter", points=[np.zeros(3)], roi_type="ACQ_ISOCENTER")], slices)
 
 
 def test_echo_and_durable_store_on_loopback(clinic):
@@ -38,9 +36,7 @@ def test_echo_and_durable_store_on_loopback(clinic):
 def test_cbct_waits_for_its_plan_and_then_goes_on(clinic):
     *ct, structures = tiny_plan()
     clinic.send(tiny_series())
-    assert (
-        clinic.states == ["waiting_for_plan"] and "No plan has been received" in clinic.cases[0][1]
-    )
+    assert clinic.states == ["waiting_for_plan"] and "No plan has been received" in clinic.cases[0][1]
     clinic.send([structures])
     assert "planning CT has not been received" in clinic.cases[0][1]
     clinic.send(ct)
@@ -60,17 +56,13 @@ def test_any_order_of_arrival_ends_the_same(clinic, seed):
     clinic.settle()
     with clinic.database.read() as session:
         current = list(session.scalars(select(Case).where(Case.state != "superseded")))
-        assert [(case.state, case.slices, case.plan.slices) for case in current] == [
-            ("queued", 10, 10)
-        ] * 2
+        assert [(case.state, case.slices, case.plan.slices) for case in current] == [("queued", 10, 10)] * 2
         assert all(case.series.patient_id == case.plan.series.patient_id for case in current)
 
 
 def test_a_gap_holds_the_case_but_not_the_next_patient(clinic):
     slices = tiny_series()
-    clinic.send(
-        tiny_plan() + slices[:4] + slices[5:] + tiny_plan("P2") + tiny_series(patient_id="P2")
-    )
+    clinic.send(tiny_plan() + slices[:4] + slices[5:] + tiny_plan("P2") + tiny_series(patient_id="P2"))
     held, queued = sorted(clinic.cases, reverse=True)
     assert (held[0], queued[0]) == ("waiting_for_scan", "queued") and "gaps: 1 missing" in held[1]
     clinic.send(slices[4:5])
@@ -102,9 +94,7 @@ def test_a_late_slice_list_withdraws_a_short_series(clinic):
     slices = tiny_series()
     clinic.send(tiny_plan() + slices[:-1])
     clinic.send([isocentre_set(slices)])
-    assert (
-        clinic.states == ["superseded", "waiting_for_scan"] and "lacks 1 of" in clinic.cases[1][1]
-    )
+    assert clinic.states == ["superseded", "waiting_for_scan"] and "lacks 1 of" in clinic.cases[1][1]
 
 
 @pytest.mark.parametrize("late", ["cbct", "planning ct"])
@@ -150,9 +140,7 @@ def test_a_full_disk_is_never_acknowledged(clinic, monkeypatch):
 
 
 def test_objects_that_we_do_not_use_are_stored(clinic):
-    assert clinic.send(
-        [edited(tiny_series()[0], SOPClassUID=uid.RTDoseStorage, PatientID="../../x")]
-    ) == [0]
+    assert clinic.send([edited(tiny_series()[0], SOPClassUID=uid.RTDoseStorage, PatientID="../../x")]) == [0]
     assert len(list(clinic.settings.data.glob("patient-*/*.dcm"))) == 1
     assert not clinic.cases and not clinic.problems
 
@@ -183,9 +171,7 @@ def test_one_of_several_plans_is_chosen_only_on_evidence(clinic, evidence):
     slices = tiny_series(**tags.get(evidence, {}))
     clinic.send([*old, *new, rtplan, *slices])
     if evidence in ("nothing", "registration"):
-        assert (
-            clinic.states == ["waiting_for_plan"] and "2 plans ('New', 'Old')" in clinic.cases[0][1]
-        )
+        assert clinic.states == ["waiting_for_plan"] and "2 plans ('New', 'Old')" in clinic.cases[0][1]
     if evidence == "registration":
         clinic.send([registration(slices[0], old[0])])
     if evidence != "nothing":
@@ -220,9 +206,7 @@ def test_identity_is_cross_checked(clinic, plan, cbct, state, cause):
 
 def test_only_allowed_senders_get_in(settings, database):
     guarded = Clinic(
-        settings.model_copy(
-            update={"allowed_senders": ["LINAC@127.0.0.1"], "dicom_port": free_port()}
-        ),
+        settings.model_copy(update={"allowed_senders": ["LINAC@127.0.0.1"], "dicom_port": free_port()}),
         database,
     )
     try:

@@ -22,14 +22,7 @@ from couchside.structures import Structure
 from couchside.tensors import grid_points
 from tests.helpers import CPU, circle, true_dice
 
-ORGANS = [
-    "Bone_Mandible",
-    "Parotid_L",
-    "Parotid_R",
-    "Glnd_Submand_L",
-    "Musc_Masseter_R",
-    "Brainstem",
-]
+ORGANS = ["Bone_Mandible", "Parotid_L", "Parotid_R", "Glnd_Submand_L", "Musc_Masseter_R", "Brainstem"]
 
 
 def adapt(plan, volume, models, **options):
@@ -38,17 +31,12 @@ def adapt(plan, volume, models, **options):
 
 def with_structures(course, *extra):
     names = {structure.name for structure in extra}
-    return prepare_plan(
-        course.ct, [*(s for s in course.structures if s.name not in names), *extra], CPU, {}
-    )
+    return prepare_plan(course.ct, [*(s for s in course.structures if s.name not in names), *extra], CPU, {})
 
 
 def dices(outcome, patient, fraction):
     return np.array(
-        [
-            true_dice(outcome.contours[name], patient.organs[name], fraction.motion)
-            for name in ORGANS
-        ]
+        [true_dice(outcome.contours[name], patient.organs[name], fraction.motion) for name in ORGANS]
     )
 
 
@@ -69,10 +57,7 @@ def test_a_good_day_passes_with_honest_scores(outcome, patient, fraction):
     )
     assert actual.mean() > 0.93
     assert np.abs(actual - [entry.predicted_dice for entry in entries]).mean() < 0.03
-    assert all(
-        entry.rule == "refine" and entry.dice_lower_bound < entry.predicted_dice
-        for entry in entries
-    )
+    assert all(entry.rule == "refine" and entry.dice_lower_bound < entry.predicted_dice for entry in entries)
 
 
 def test_refinement_improves_a_rigid_guide_and_the_score_sees_it(plan, fraction, models, patient):
@@ -81,8 +66,7 @@ def test_refinement_improves_a_rigid_guide_and_the_score_sees_it(plan, fraction,
     )
     assert dices(refined, patient, fraction).mean() > dices(plain, patient, fraction).mean() + 0.03
     before, after = (
-        np.mean([o.report.structures[name].predicted_dice for name in ORGANS])
-        for o in (plain, refined)
+        np.mean([o.report.structures[name].predicted_dice for name in ORGANS]) for o in (plain, refined)
     )
     assert after > before + 0.02
     assert plain.report.structures["Brainstem"].rule == "rigid"
@@ -90,10 +74,7 @@ def test_refinement_improves_a_rigid_guide_and_the_score_sees_it(plan, fraction,
 
 def test_each_structure_gets_its_rule(course, fraction, models, patient):
     clip = patient.centroids["GTV"]
-    column = [
-        circle(12, z, (0, 20))
-        for z in course.ct.grid.to_lps([[0, 0, k] for k in range(2, 50)])[:, 2]
-    ]
+    column = [circle(12, z, (0, 20)) for z in course.ct.grid.to_lps([[0, 0, k] for k in range(2, 50)])[:, 2]]
     plan = with_structures(
         course,
         Structure("Couch", column, roi_type="SUPPORT"),
@@ -105,9 +86,7 @@ def test_each_structure_gets_its_rule(course, fraction, models, patient):
         Structure("Undrawn"),
     )
     result = adapt(plan, fraction.volume, models)
-    found = {
-        name: (entry.rule, entry.exported_as) for name, entry in result.report.structures.items()
-    }
+    found = {name: (entry.rule, entry.exported_as) for name, entry in result.report.structures.items()}
     assert found == found | {
         "Parotid_L": ("refine", "Parotid_L"),
         "SpinalCord": ("refine", "SpinalCord"),
@@ -124,12 +103,7 @@ def test_each_structure_gets_its_rule(course, fraction, models, patient):
     assert result.report.status == "passed", result.report.reasons
     assert result.report.structures["Lung"].notes == ["outside the field of view"]
     assert 0.2 < result.report.structures["PTV56"].seen < 0.7
-    assert (
-        np.linalg.norm(
-            fraction.motion(torch.tensor(result.points["Clip"][0]).float()).numpy() - clip
-        )
-        < 2
-    )
+    assert np.linalg.norm(fraction.motion(torch.tensor(result.points["Clip"][0]).float()).numpy() - clip) < 2
 
 
 def test_a_cut_gtv_flags_the_case(plan, fraction, models):
@@ -154,22 +128,16 @@ def test_a_mirrored_scan_is_flagged(plan, fraction, models):
 
 def test_another_body_part_is_flagged(plan, fraction, models):
     x, y, _ = grid_points(fraction.volume.grid, CPU).numpy().transpose(3, 0, 1, 2)
-    limb = np.select([np.hypot(x - 10, y) < 14, np.hypot(x, y) < 70], [900, 40], -1000).astype(
-        np.int16
-    )
+    limb = np.select([np.hypot(x - 10, y) < 14, np.hypot(x, y) < 70], [900, 40], -1000).astype(np.int16)
     assert says(adapt(plan, Volume(limb, fraction.volume.grid), models), "the patient and the site")
 
 
 def test_scans_that_do_not_overlap_never_pass(course, patient, fraction, models):
     top = slice(70, len(course.ct.array)), slice(0, 160), slice(0, 160)
-    plan = prepare_plan(
-        Volume(course.ct.array[top], course.ct.grid.crop(top)), course.structures, CPU, {}
-    )
+    plan = prepare_plan(Volume(course.ct.array[top], course.ct.grid.crop(top)), course.structures, CPU, {})
     neck = scanner_grid((0, 0, -85), (128, 128, 30), (2, 2, 3))
     try:
-        result = adapt(
-            plan, cone_beam_ct(patient, fraction.motion, neck, np.random.default_rng(0)), models
-        )
+        result = adapt(plan, cone_beam_ct(patient, fraction.motion, neck, np.random.default_rng(0)), models)
     except RegistrationError as error:
         assert "no anatomy in common" in str(error)
     else:
@@ -181,8 +149,7 @@ def test_a_large_rotation_is_flagged(plan, fraction, models):
         (0, 0, 0), fraction.volume.grid.size, fraction.volume.grid.spacing_mm, tilt_degrees=15
     )
     assert says(
-        adapt(plan, Volume(fraction.volume.array, Grid(turned.shape, turned.affine)), models),
-        "rotated by",
+        adapt(plan, Volume(fraction.volume.array, Grid(turned.shape, turned.affine)), models), "rotated by"
     )
 
 
@@ -190,9 +157,7 @@ def test_an_outline_off_the_skin_is_flagged(plan, fraction, models):
     x = grid_points(fraction.volume.grid, CPU).numpy()[..., 0]
     hu = np.where((fraction.volume.array < -300) & (x > 0) & (x < 120), 0, fraction.volume.array)
     assert says(
-        adapt(
-            plan, Volume(hu.astype(np.int16), fraction.volume.grid), models, registration="rigid"
-        ),
+        adapt(plan, Volume(hu.astype(np.int16), fraction.volume.grid), models, registration="rigid"),
         "CBCT's skin",
     )
 
@@ -211,9 +176,7 @@ def test_an_organ_with_lost_contours_is_flagged(course, fraction, models):
 
 
 @pytest.mark.parametrize("fault", ["low", "nan", "error"])
-def test_a_low_invalid_or_missing_score_flags_organs_and_targets_only(
-    plan, fraction, models, fault
-):
+def test_a_low_invalid_or_missing_score_flags_organs_and_targets_only(plan, fraction, models, fault):
     broken = copy.deepcopy(models)
     broken.predictor.margin.fill_(5 if fault == "low" else np.nan)
     if fault == "error":
@@ -246,7 +209,6 @@ def test_a_damaged_bundle_is_refused_by_name(tmp_path):
 def test_shipped_weights_are_small_and_their_patients_disjoint():
     assert sum(path.stat().st_size for path in SHIPPED.glob("*.safetensors")) < 15e6
     groups = [
-        names.split()
-        for names in json.loads((SHIPPED / "manifest.json").read_text())["patients"].values()
+        names.split() for names in json.loads((SHIPPED / "manifest.json").read_text())["patients"].values()
     ]
     assert len(groups) == 3 and len(set().union(*groups)) == sum(map(len, groups))

@@ -28,12 +28,10 @@ def scan(volume):
 
 
 def errors_mm(transform, motion, patient, half_length=70):
-    points = grid_points(
-        Grid.spanning((-90, -90, -half_length), (90, 90, half_length), 7), CPU
-    ).reshape(-1, 3)
-    points = points[
-        (patient.hu.sample(motion(points), -1000) > -300) & (points[:, :2].norm(dim=1) < 100)
-    ]
+    points = grid_points(Grid.spanning((-90, -90, -half_length), (90, 90, half_length), 7), CPU).reshape(
+        -1, 3
+    )
+    points = points[(patient.hu.sample(motion(points), -1000) > -300) & (points[:, :2].norm(dim=1) < 100)]
     return (transform(points) - motion(points)).norm(dim=1)
 
 
@@ -45,10 +43,7 @@ def registered(fraction, plan):
 def test_deformable_registration_finds_the_motion(registered, fraction, patient):
     errors = errors_mm(registered.transform, fraction.motion, patient)
     assert errors.median() < 0.9 and errors.quantile(0.9) < 2
-    assert (
-        errors_mm(registered.transform.rigid, fraction.motion, patient).median()
-        > 1.3 * errors.median()
-    )
+    assert errors_mm(registered.transform.rigid, fraction.motion, patient).median() > 1.3 * errors.median()
     report = registered.report
     assert 0.3 < report.jacobian_min < 1 < report.jacobian_max < 3
     assert 0 < report.inverse_consistency_mm < 0.2
@@ -103,8 +98,7 @@ def test_any_start_is_recovered(fraction, plan, patient, seed):
 def test_a_shared_frame_is_kept_against_an_equal_match_and_left_if_wrong(course, registered, plan):
     ct = course.ct
     twice = Volume(
-        np.concatenate([ct.array, ct.array]),
-        Grid((2 * len(ct.array), *ct.array.shape[1:]), ct.grid.affine),
+        np.concatenate([ct.array, ct.array]), Grid((2 * len(ct.array), *ct.array.shape[1:]), ct.grid.affine)
     )
     twins, matrix = scan(twice), registered.transform.matrix
     for copy in (0, 1):
@@ -119,9 +113,7 @@ def test_heavy_shading_and_bolus_are_tolerated(fraction, plan, patient):
     x, y, z = grid_points(volume.grid, CPU).numpy().transpose(3, 0, 1, 2)
     tissue = Image(torch.tensor(volume.array > -500).float(), volume.grid).smooth(6).numpy()
     hu = np.where(
-        (volume.array < -500) & (tissue > 0.15) & (x > 0) & (np.hypot(y, z + 40) < 20),
-        0,
-        volume.array,
+        (volume.array < -500) & (tissue > 0.15) & (x > 0) & (np.hypot(y, z + 40) < 20), 0, volume.array
     )
     hu = hu + (hu + 1000).clip(0, 1000) / 1000 * (-250 + 2.5 * x)
     found = register(scan(Volume(hu.astype(np.int16), volume.grid)), plan.scan, Options())
@@ -133,9 +125,7 @@ def test_shoulders_25_mm_out_of_place_are_found(fraction, plan, patient):
     lower = torch.sigmoid((-35 - field.points()[..., 2]) / 14)
     motion = replace(
         fraction.motion,
-        field=Image(
-            field.data + lower * torch.tensor([25.0, 0, 0])[:, None, None, None], field.grid
-        ),
+        field=Image(field.data + lower * torch.tensor([25.0, 0, 0])[:, None, None, None], field.grid),
     )
     volume = cone_beam_ct(patient, motion, fraction.volume.grid, np.random.default_rng(0))
     found = register(scan(volume), plan.scan, Options())
@@ -160,8 +150,7 @@ def test_a_worse_field_falls_back_to_rigid(registered, plan):
 def test_published_method_improves_on_its_own_rigid_stage(registered, fraction, plan, patient):
     found = register(registered.cbct, plan.scan, Options(method="published"))
     rigid, deformed = (
-        errors_mm(t, fraction.motion, patient).mean()
-        for t in (found.transform.rigid, found.transform)
+        errors_mm(t, fraction.motion, patient).mean() for t in (found.transform.rigid, found.transform)
     )
     assert deformed < rigid < 3
     assert found.report.jacobian_min > 0

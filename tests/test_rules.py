@@ -54,17 +54,9 @@ def test_roles(name, roi_type, role):
 
 def test_set_up_points_are_left_out_and_anatomical_ones_are_not():
     found = assign_rules(
-        [
-            Structure(name, points=[np.zeros(3)])
-            for name in ("Iso", "Laser mark", "Incisor tip", "Clip")
-        ]
+        [Structure(name, points=[np.zeros(3)]) for name in ("Iso", "Laser mark", "Incisor tip", "Clip")]
     )
-    assert [rule.role for rule in found.values()] == [
-        Role.EQUIPMENT,
-        Role.EQUIPMENT,
-        Role.OTHER,
-        Role.OTHER,
-    ]
+    assert [rule.role for rule in found.values()] == [Role.EQUIPMENT, Role.EQUIPMENT, Role.OTHER, Role.OTHER]
 
 
 def test_margins_find_their_parents():

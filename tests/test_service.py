@@ -72,9 +72,7 @@ def serving(folder, **options):
         process = subprocess.Popen(
             [COUCHSIDE, "serve"], env=os.environ | settings.to_environment(), stdout=log, stderr=log
         )
-        service = Service(
-            process, settings, Database(settings), folder / "received", folder / "log"
-        )
+        service = Service(process, settings, Database(settings), folder / "received", folder / "log")
         try:
             wait_for(service.ready)
             yield service
@@ -84,9 +82,7 @@ def serving(folder, **options):
 
 
 @pytest.mark.parametrize("profile", ["embedded", "department"])
-def test_cbct_goes_in_and_contours_come_back(
-    request, tmp_path, profile, course, fraction, stranger, patient
-):
+def test_cbct_goes_in_and_contours_come_back(request, tmp_path, profile, course, fraction, stranger, patient):
     with ExitStack() as stack:
         urls = {}
         if profile == "department":
@@ -96,8 +92,7 @@ def test_cbct_goes_in_and_contours_come_back(
             }
         service = stack.enter_context(serving(tmp_path, **urls))
         service.store(
-            save_files(course.plan_files, tmp_path / "plan"),
-            save_files(stranger.files, tmp_path / "bad"),
+            save_files(course.plan_files, tmp_path / "plan"), save_files(stranger.files, tmp_path / "bad")
         )
         service.case(state="needs_review")
         service.store(save_files(fraction.files, tmp_path / "good"))
@@ -115,10 +110,7 @@ def test_cbct_goes_in_and_contours_come_back(
     assert dataset.ApprovalStatus == "UNAPPROVED"
     assert dataset.FrameOfReferenceUID == dataset_of(fraction.files[0]).FrameOfReferenceUID
     organs = ("Bone_Mandible", "Parotid_L", "Parotid_R", "Brainstem", "SpinalCord")
-    truth = {
-        name: (fraction.motion.pull(patient.organs[name].distance, grid) < 0).numpy()
-        for name in organs
-    }
+    truth = {name: (fraction.motion.pull(patient.organs[name].distance, grid) < 0).numpy() for name in organs}
     scores = score_masks(read_structures(dataset), truth, grid, fraction.volume.array > -1000)
     assert sum(score["dice"] for score in scores.values()) / len(organs) >= 0.92
     verdict = subprocess.run([program("dciodvfy"), path], capture_output=True, text=True).stderr
@@ -133,10 +125,7 @@ def test_real_scans_end_flagged_or_waiting(tmp_path, real_data):
     pancreas, varian = real_data("pancreas"), real_data("varian-obi")
     with serving(tmp_path) as service:
         service.store(pancreas / "cbct", pancreas / "plan", varian / "head-2012")
-        flagged, waiting = (
-            service.case(state="needs_review"),
-            service.case(patient_id="ZZZATRILOGY"),
-        )
+        flagged, waiting = (service.case(state="needs_review"), service.case(patient_id="ZZZATRILOGY"))
         command = [
             COUCHSIDE,
             "cases",
@@ -147,10 +136,7 @@ def test_real_scans_end_flagged_or_waiting(tmp_path, real_data):
             tmp_path / "out",
         ]
         subprocess.run(command, check=True)
-    assert (
-        waiting["state"] == "waiting_for_plan"
-        and "No plan has been received" in waiting["reasons"][0]
-    )
+    assert waiting["state"] == "waiting_for_plan" and "No plan has been received" in waiting["reasons"][0]
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     assert any("does not look like a head and neck" in reason for reason in report["reasons"])
     assert any("lacks 55 of the 134 slices" in reason for reason in report["reasons"])
@@ -158,9 +144,7 @@ def test_real_scans_end_flagged_or_waiting(tmp_path, real_data):
     assert not list(service.received.iterdir())
 
 
-def test_a_killed_workers_case_resumes_and_children_end_with_the_supervisor(
-    tmp_path, course, fraction
-):
+def test_a_killed_workers_case_resumes_and_children_end_with_the_supervisor(tmp_path, course, fraction):
     with serving(tmp_path, lease_seconds=4) as service:
         supervisor = psutil.Process(service.process.pid)
         compute = next(child for child in supervisor.children() if child.cmdline()[-1] == "compute")

@@ -21,8 +21,7 @@ def test_shipped_weights_saw_no_validation_patient():
         pytest.skip("OpenKBP is not in ../shared/data")
     recorded = json.loads((SHIPPED / "manifest.json").read_text())["patients"]
     assert recorded == {
-        group: " ".join(sorted(p.stem for p in paths))
-        for group, paths in split(data / "train").items()
+        group: " ".join(sorted(p.stem for p in paths)) for group, paths in split(data / "train").items()
     }
     assert not {path.stem for path in (data / "validation").iterdir()} & set(
         " ".join(recorded.values()).split()
@@ -31,18 +30,14 @@ def test_shipped_weights_saw_no_validation_patient():
 
 def test_training_makes_a_bundle_without_the_larynx_and_resumes(tmp_path, monkeypatch):
     patient = make_phantom(0)
-    hu = patient.hu.resize(patient.hu.grid.with_spacing(4)).crop(
-        (slice(15, 65), slice(0, 60), slice(18, 68))
-    )
+    hu = patient.hu.resize(patient.hu.grid.with_spacing(4)).crop((slice(15, 65), slice(0, 60), slice(18, 68)))
     masks = {
         name: (patient.organs[source].at(hu.points()) < 0).numpy()
         for name, source in (("Parotid_L", "Parotid_L"), ("Larynx", "GTV"))
     }
     (tmp_path / "data").mkdir()
     for number in range(12):
-        np.savez(
-            tmp_path / "data" / f"pt_{number}.npz", ct=hu.numpy(), spacing=np.full(3, 4.0), **masks
-        )
+        np.savez(tmp_path / "data" / f"pt_{number}.npz", ct=hu.numpy(), spacing=np.full(3, 4.0), **masks)
     monkeypatch.setattr(
         training, "split", lambda data: {group: paths[:2] for group, paths in split(data).items()}
     )
@@ -55,9 +50,7 @@ def test_training_makes_a_bundle_without_the_larynx_and_resumes(tmp_path, monkey
 
     first = train(3)
     examples = {
-        key
-        for file in (tmp_path / "work" / "refiner").iterdir()
-        for key in predictor.load_file(file)
+        key for file in (tmp_path / "work" / "refiner").iterdir() for key in predictor.load_file(file)
     }
     assert {key.split("/")[1] for key in examples} == {"Parotid_L"}
     assert first.refiner.head.weight.abs().max() > 0

@@ -11,11 +11,7 @@ from couchside.settings import Settings
 from db.heartbeats import Service
 from db.models import JobKind
 
-QUEUES = {
-    JobKind.PREPARE: Service.COMPUTE,
-    JobKind.ADAPT: Service.COMPUTE,
-    JobKind.EXPORT: Service.EXPORT,
-}
+QUEUES = {JobKind.PREPARE: Service.COMPUTE, JobKind.ADAPT: Service.COMPUTE, JobKind.EXPORT: Service.EXPORT}
 TASK = "couchside.run_job"
 SERVICE_VARIABLE = "COUCHSIDE_WORKER_SERVICE"
 _TIME_LIMIT_SECONDS = 600
@@ -58,6 +54,4 @@ def work(settings: Settings, service: Service) -> None:
     options = ["--pool=prefork", "--without-gossip", "--without-mingle", "--without-heartbeat"]
     # The warning is about pickled messages, and we accept only JSON.
     warnings.simplefilter("ignore", SecurityWarning)
-    make_app(settings).start(
-        ["--quiet", "worker", f"--queues={service}", f"--hostname={name}", *options]
-    )
+    make_app(settings).start(["--quiet", "worker", f"--queues={service}", f"--hostname={name}", *options])

@@ -31,9 +31,7 @@ def warm_models(device: str | None) -> Models:
     return models
 
 
-def _prepared(
-    database: Database, plan_id: int, models: Models, seconds: dict[str, float]
-) -> PreparedPlan:
+def _prepared(database: Database, plan_id: int, models: Models, seconds: dict[str, float]) -> PreparedPlan:
     """Return the plan from its cache file, or else from its DICOM objects."""
     with database.read() as session:
         plan = session.get_one(Plan, plan_id)

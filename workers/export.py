@@ -55,9 +55,7 @@ def send(files: Iterable[bytes], calling_ae_title: str, destination: Destination
             if code_to_category(status) == STATUS_WARNING:
                 warning = f"the destination answered with warning 0x{status:04X}"
             elif status:
-                raise DeliveryError(
-                    f"the destination refused the object with status 0x{status:04X}"
-                )
+                raise DeliveryError(f"the destination refused the object with status 0x{status:04X}")
     finally:
         association.release()
     return warning

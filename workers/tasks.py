@@ -67,25 +67,19 @@ def perform(settings: Settings, database: Database, job_id: int) -> None:
             jobs.renew(session, lease, settings.lease_seconds)
 
     done = threading.Event()
-    threading.Thread(
-        target=repeat, args=(renew, settings.lease_seconds / 4, done), daemon=True
-    ).start()
+    threading.Thread(target=repeat, args=(renew, settings.lease_seconds / 4, done), daemon=True).start()
     try:
         if lease.kind is JobKind.EXPORT:
             export(settings, database, lease)
         else:
             from workers import compute
 
-            (compute.prepare if lease.kind is JobKind.PREPARE else compute.adapt)(
-                settings, database, lease
-            )
+            (compute.prepare if lease.kind is JobKind.PREPARE else compute.adapt)(settings, database, lease)
     except Exception as error:
         explained = isinstance(error, CouchsideError | DeliveryError)
         if not explained:
             log.exception("job %d (%s %d) failed", job_id, lease.kind, lease.subject_id)
-        cause = (
-            str(error) if explained else f"an internal error ({type(error).__name__}); see the log"
-        )
+        cause = str(error) if explained else f"an internal error ({type(error).__name__}); see the log"
         with database.write() as session:
             jobs.fail(session, lease, cause, retry=not isinstance(error, CouchsideError))
     finally:

@@ -111,9 +111,7 @@ def _edges(loops: list[Array], scan: Grid) -> tuple[Array, Array]:
     edges = np.stack([xy, xy[following]], axis=1)
     # An edge drawn twice, as in a keyhole's channel, is no border. Twins share a midpoint and a
     # length; this hash of the two finds them with one sort.
-    middle, span = (
-        np.rint(v * 1e3).astype(np.int64) for v in (edges.sum(1), np.abs(xy - edges[:, 1]))
-    )
+    middle, span = (np.rint(v * 1e3).astype(np.int64) for v in (edges.sum(1), np.abs(xy - edges[:, 1])))
     key = planes.astype(np.int64)
     for column in (*middle.T, *span.T):
         key = key * 1_000_003 + column

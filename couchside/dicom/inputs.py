@@ -63,9 +63,7 @@ def require_listed_slices(slices: Sequence[Header], structure_sets: Iterable[Hea
     """Return whether a slice list proves that a CBCT is whole. Raise if one shows that it is not."""
     counts = [missing_listed_slices(slices, header) for header in structure_sets]
     if missing := max(filter(None, counts), default=0):
-        raise IncompleteSeriesError(
-            f"the series lacks {missing} of the slices that its structure set lists"
-        )
+        raise IncompleteSeriesError(f"the series lacks {missing} of the slices that its structure set lists")
     return 0 in counts
 
 
@@ -86,15 +84,9 @@ def read_cbct(objects: Objects) -> Series:
 
 
 def read_plan(objects: Objects) -> PlanInput:
-    sets = {
-        h.content: (dataset, h)
-        for dataset, h in objects
-        if h.kind is Kind.STRUCTURES and h.has_volumes
-    }
+    sets = {h.content: (dataset, h) for dataset, h in objects if h.kind is Kind.STRUCTURES and h.has_volumes}
     if len(sets) != 1:
-        raise InputError(
-            f"the plan needs exactly one structure set with volumes, and there are {len(sets)}"
-        )
+        raise InputError(f"the plan needs exactly one structure set with volumes, and there are {len(sets)}")
     ((dataset, header),) = sets.values()
     slices = [pair for pair in objects if pair[1].kind is Kind.CT and belongs_to(header, pair[1])]
     if not slices:

@@ -90,9 +90,7 @@ class Header:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Header":
-        return cls(
-            **values | {"kind": Kind(values["kind"]), "identity": Identity(**values["identity"])}
-        )
+        return cls(**values | {"kind": Kind(values["kind"]), "identity": Identity(**values["identity"])})
 
     @property
     def suggests_cbct(self) -> bool:
@@ -174,10 +172,7 @@ def _header(dataset: Dataset) -> Header:
         "frame_uid": text(dataset, "FrameOfReferenceUID"),
         "model": text(dataset, "ManufacturerModelName"),
         "identity": Identity(
-            *(
-                text(dataset, k)
-                for k in ("PatientID", "IssuerOfPatientID", "PatientName", "PatientBirthDate")
-            )
+            *(text(dataset, k) for k in ("PatientID", "IssuerOfPatientID", "PatientName", "PatientBirthDate"))
         ),
     }
     if kind is Kind.CT:
@@ -186,17 +181,13 @@ def _header(dataset: Dataset) -> Header:
         payload = [repr(rescale).encode(), dataset.PixelData]
     elif kind is Kind.STRUCTURES:
         values |= _structure_values(dataset)
-        payload = [
-            text(roi, "ROIName").encode() for roi in items(dataset, "StructureSetROISequence")
-        ]
+        payload = [text(roi, "ROIName").encode() for roi in items(dataset, "StructureSetROISequence")]
         payload += map(raw_contour_data, items(dataset, "ROIContourSequence", "ContourSequence"))
     elif kind is Kind.TREATMENT_PLAN:
         values["refers_to"] = _uids(items(dataset, "ReferencedStructureSetSequence"))
         values["label"] = text(dataset, "RTPlanLabel")
     elif kind is Kind.REGISTRATION:
-        values["refers_to"] = _uids(
-            [dataset, *items(dataset, "RegistrationSequence")], "FrameOfReferenceUID"
-        )
+        values["refers_to"] = _uids([dataset, *items(dataset, "RegistrationSequence")], "FrameOfReferenceUID")
     digest = hashlib.sha256(repr(values).encode())
     for part in payload:
         digest.update(part)
@@ -208,9 +199,7 @@ def _slice_values(dataset: Dataset) -> dict[str, Any]:
         _required(dataset, keyword)
     size = [int(_required(dataset, "Columns")), int(_required(dataset, "Rows"))]
     if not 2 <= min(size) <= max(size) <= MAX_SIDE_PIXELS:
-        raise InputError(
-            f"a slice has {size[0]} x {size[1]} pixels; a side may have 2 to {MAX_SIDE_PIXELS}"
-        )
+        raise InputError(f"a slice has {size[0]} x {size[1]} pixels; a side may have 2 to {MAX_SIDE_PIXELS}")
     compressed = dataset.file_meta.TransferSyntaxUID.is_compressed
     if not compressed and len(dataset.PixelData) < get_expected_length(dataset):
         raise InputError("a slice has too few pixels for its size")
@@ -239,21 +228,13 @@ def _slice_values(dataset: Dataset) -> dict[str, Any]:
 
 def _structure_values(dataset: Dataset) -> dict[str, Any]:
     frames = items(dataset, "ReferencedFrameOfReferenceSequence")
-    series = [
-        s
-        for f in frames
-        for s in items(f, "RTReferencedStudySequence", "RTReferencedSeriesSequence")
-    ]
+    series = [s for f in frames for s in items(f, "RTReferencedStudySequence", "RTReferencedSeriesSequence")]
     rois = items(dataset, "StructureSetROISequence")
-    frame_uids = _uids(rois, "ReferencedFrameOfReferenceUID") or _uids(
-        frames, "FrameOfReferenceUID"
-    )
+    frame_uids = _uids(rois, "ReferencedFrameOfReferenceUID") or _uids(frames, "FrameOfReferenceUID")
     if len(frame_uids) > 1:
         raise InputError("the structure set's ROIs lie in several frames of reference")
     contours = items(dataset, "ROIContourSequence", "ContourSequence")
-    types = {
-        text(roi, "RTROIInterpretedType") for roi in items(dataset, "RTROIObservationsSequence")
-    }
+    types = {text(roi, "RTROIInterpretedType") for roi in items(dataset, "RTROIObservationsSequence")}
     return {
         "label": text(dataset, "StructureSetLabel"),
         "frame_uid": next(iter(frame_uids), ""),

@@ -18,9 +18,7 @@ def read_structures(dataset: Dataset) -> list[Structure]:
     with readable("the structure set"):
         rois = items(dataset, "StructureSetROISequence")
         if len(rois) > MAX_STRUCTURES:
-            raise InputError(
-                f"the structure set has {len(rois)} ROIs; the limit is {MAX_STRUCTURES}"
-            )
+            raise InputError(f"the structure set has {len(rois)} ROIs; the limit is {MAX_STRUCTURES}")
         if len({roi.ROINumber for roi in rois}) < len(rois):
             raise InputError("two ROIs of the structure set have the same number")
         types = {

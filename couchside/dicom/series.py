@@ -40,13 +40,9 @@ def stack(headers: Sequence[Header]) -> tuple[Grid, list[int]]:
     if any(h.size != first.size for h in slices) or np.ptp(planes[:, 3:], axis=0).max() > 1e-3:
         raise InputError("the slices differ in size, pixel spacing or orientation")
     if len(slices) > MAX_SLICES or len(slices) * np.prod(first.size) > MAX_VOXELS:
-        raise InputError(
-            f"the series is over the limit of {MAX_SLICES} slices or {MAX_VOXELS} voxels"
-        )
+        raise InputError(f"the series is over the limit of {MAX_SLICES} slices or {MAX_VOXELS} voxels")
     if len(slices) < MIN_SLICES:
-        raise IncompleteSeriesError(
-            f"the series has only {len(slices)} of at least {MIN_SLICES} slices"
-        )
+        raise IncompleteSeriesError(f"the series has only {len(slices)} of at least {MIN_SLICES} slices")
 
     row, column, spacing = planes[0, 3:6], planes[0, 6:9], planes[0, 9:]
     heights = planes[:, :3] @ np.cross(row, column)

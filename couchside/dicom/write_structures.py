@@ -18,14 +18,7 @@ from couchside.structures import Structure
 
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # what planning systems expect here, though it is retired
 _ALWAYS_COPIED = (
-    *(
-        "PatientName",
-        "PatientID",
-        "PatientBirthDate",
-        "PatientSex",
-        "StudyInstanceUID",
-        "StudyDate",
-    ),
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyInstanceUID", "StudyDate"),
     *("StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName", "FrameOfReferenceUID"),
     "PositionReferenceIndicator",
 )
@@ -47,9 +40,7 @@ def scan_time(tags: Dataset) -> str:
     return ""
 
 
-def write_structures(
-    structures: Sequence[Structure], scan: Series, label: str, description: str
-) -> bytes:
+def write_structures(structures: Sequence[Structure], scan: Series, label: str, description: str) -> bytes:
     """Return a new, unapproved RTSTRUCT file. Each loop must lie on a plane of the scan."""
     tags, now = scan.tags, datetime.now()
     dataset = _item(
@@ -92,11 +83,11 @@ def write_structures(
     dataset.ReferencedFrameOfReferenceSequence = [
         _item(FrameOfReferenceUID=tags.FrameOfReferenceUID, RTReferencedStudySequence=[study])
     ]
-    (
-        dataset.StructureSetROISequence,
-        dataset.ROIContourSequence,
-        dataset.RTROIObservationsSequence,
-    ) = [], [], []
+    (dataset.StructureSetROISequence, dataset.ROIContourSequence, dataset.RTROIObservationsSequence) = (
+        [],
+        [],
+        [],
+    )
     for number, structure in enumerate(structures, 1):
         dataset.StructureSetROISequence.append(
             _item(
@@ -145,9 +136,7 @@ def _character_set(tags: Dataset, words: str) -> Any:
 def _contour(points: Array, geometry: str, scan: Series, images: list[Dataset]) -> Dataset:
     plane = int(np.clip(np.rint(scan.volume.grid.to_index(points[0])[2]), 0, len(images) - 1))
     item = _item(
-        ContourImageSequence=[images[plane]],
-        ContourGeometricType=geometry,
-        NumberOfContourPoints=len(points),
+        ContourImageSequence=[images[plane]], ContourGeometricType=geometry, NumberOfContourPoints=len(points)
     )
     # As raw bytes, which pydicom writes many times faster, and never over 16 characters a number.
     data = (("%.3f\\" * points.size) % tuple(points.ravel().tolist()))[:-1].encode()

@@ -41,9 +41,7 @@ def assess(
             if evidence is None:
                 continue
             entry.threshold = checks.threshold_for(rule, evidence.dice_per_mm)
-            dice, bound = torch.cat(
-                predictor.predict(evidence.local[None], evidence.whole[None])
-            ).tolist()
+            dice, bound = torch.cat(predictor.predict(evidence.local[None], evidence.whole[None])).tolist()
             if 0 <= bound <= dice <= 1:  # false for NaN
                 entry.predicted_dice, entry.dice_lower_bound = round(dice, 3), round(bound, 3)
             if rule.role is Role.BODY:
@@ -53,9 +51,7 @@ def assess(
                 checks.check_margin(entry, rule.parent, planned, (contours[rule.parent], contour))
     except Exception as error:
         log.exception("the quality checks failed")
-        reasons.append(
-            f"The quality checks failed ({type(error).__name__}), so the contours are unchecked."
-        )
+        reasons.append(f"The quality checks failed ({type(error).__name__}), so the contours are unchecked.")
     for name, entry in entries.items():
         rule = plan.rules[name]
         if name in plan.damaged and rule.role in (Role.ORGAN, Role.TARGET):

@@ -24,9 +24,7 @@ def site_reason(scans: Comparison, plan: Plan) -> str | None:
     seen = level.valid.sum((1, 2)).cpu().numpy()
     # The cone ends are narrow whatever the patient's size.
     narrowest_cm2 = (
-        np.percentile(
-            tissue[(seen >= 0.8 * seen[tissue.argmax()]) & (tissue >= min(tissue.max(), 1))], 20
-        )
+        np.percentile(tissue[(seen >= 0.8 * seen[tissue.argmax()]) & (tissue >= min(tissue.max(), 1))], 20)
         * level.mm**2
         / 100
     )
@@ -47,25 +45,17 @@ def registration_reasons(registration: Registration) -> list[str]:
             f"The CBCT matches the planning CT poorly (similarity {report.rigid_similarity:.2f} rigid, "
             f"{report.similarity:.2f} final): check that the patient and the site are the same."
         )
-    straight, mirrored = mirror_scores(
-        registration.cbct, registration.plan, registration.transform.matrix
-    )
+    straight, mirrored = mirror_scores(registration.cbct, registration.plan, registration.transform.matrix)
     if mirrored > straight:
         reasons.append(
             "The CBCT matches the planning CT better when mirrored: left and right may be swapped."
         )
     if report.overlap < MIN_OVERLAP:
-        reasons.append(
-            f"The planning CT covers only {report.overlap:.0%} of the anatomy in the CBCT."
-        )
+        reasons.append(f"The planning CT covers only {report.overlap:.0%} of the anatomy in the CBCT.")
     if report.rotation_degrees > MAX_ROTATION_DEGREES:
-        reasons.append(
-            f"The patient is rotated by {report.rotation_degrees:.0f} degrees from the plan."
-        )
+        reasons.append(f"The patient is rotated by {report.rotation_degrees:.0f} degrees from the plan.")
     if report.fell_back:
-        reasons.append(
-            "Deformable registration made the match worse, so the contours were moved rigidly."
-        )
+        reasons.append("Deformable registration made the match worse, so the contours were moved rigidly.")
     if report.jacobian_min < JACOBIAN_RANGE[0] or report.jacobian_max > JACOBIAN_RANGE[1]:
         reasons.append(
             f"The deformation is implausible (Jacobian {report.jacobian_min:.2f} to {report.jacobian_max:.2f})."

@@ -51,9 +51,7 @@ def find_surface(contour: Contour) -> Surface | None:
     found, areas = [], []
     for axis, size in enumerate(grid.shape):
         crossed = inside.narrow(axis, 0, size - 1) != inside.narrow(axis, 1, size - 1)
-        index = (
-            crossed & (shown.narrow(axis, 0, size - 1) | shown.narrow(axis, 1, size - 1))
-        ).nonzero()
+        index = (crossed & (shown.narrow(axis, 0, size - 1) | shown.narrow(axis, 1, size - 1))).nonzero()
         step = torch.eye(3, dtype=torch.long, device=index.device)[axis]
         here, there = distance[index.unbind(1)], distance[(index + step).unbind(1)]
         found.append(index + step * (here / (here - there))[:, None])
@@ -67,9 +65,7 @@ def find_surface(contour: Contour) -> Surface | None:
     slope = contour.whole.at(points[:, None] + steps) - contour.whole.at(points[:, None] - steps)
     normals = F.normalize(slope, dim=1)
     # Voxel faces overstate a slanted surface by the sum of its normal's components.
-    return Surface(
-        points, normals, float(total[-1] * (1 / normals.abs().sum(1).clamp_min(1)).mean())
-    )
+    return Surface(points, normals, float(total[-1] * (1 / normals.abs().sum(1).clamp_min(1)).mean()))
 
 
 class Witness:
@@ -84,9 +80,7 @@ class Witness:
         coarse = registration.cbct.levels[1].grid
         edges = gradient(plan, scans.grid.spacing_mm).square().sum(0)
         parts = (cbct * plan, cbct**2, plan**2, edges, scans.valid)
-        near = Image(
-            torch.stack([Image(p, scans.grid).resize(coarse, 3).data for p in parts]), coarse
-        )
+        near = Image(torch.stack([Image(p, scans.grid).resize(coarse, 3).data for p in parts]), coarse)
         maps = []
         for both, first, second, edge, valid in (near.data, near.smooth(9).data):
             share = valid.clamp_min(0.05)
@@ -116,14 +110,10 @@ class Witness:
         if surface is None:
             return None
         points, report = surface.points, self.registration.report
-        rays = (
-            points[:, None] + surface.normals[:, None] * tensor(_OFFSETS_MM, points.device)[:, None]
-        )
+        rays = points[:, None] + surface.normals[:, None] * tensor(_OFFSETS_MM, points.device)[:, None]
         correction = contour.correction
         change = (
-            correction.change.sample(points, 0).clamp(-6, 6)
-            if correction
-            else torch.zeros_like(points[:, 0])
+            correction.change.sample(points, 0).clamp(-6, 6) if correction else torch.zeros_like(points[:, 0])
         )
         doubt = correction.doubt.sample(points).log() if correction else change
         local = torch.column_stack(

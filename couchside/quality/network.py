@@ -37,9 +37,7 @@ class Predictor(nn.Module):
 
     def forward(self, local: Tensor, whole: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the error in mm at each point, and the median and pessimistic loss levels."""
-        features = self.point(
-            torch.cat([local, whole[:, None].expand(-1, local.shape[1], -1)], dim=2)
-        )
+        features = self.point(torch.cat([local, whole[:, None].expand(-1, local.shape[1], -1)], dim=2))
         errors = F.softplus(self.error(features)[..., 0]) + 0.01
         adjustment, spread = self.head(torch.cat([features.mean(1), whole], dim=1)).unbind(1)
         median = errors.mean(1).log() + whole[:, 0] + adjustment

@@ -45,9 +45,7 @@ def check_contour(rule: Rule, entry: StructureReport) -> None:
     if dice is None or bound is None or threshold is None:
         entry.flag("it has no valid score")
     elif bound < threshold:
-        entry.flag(
-            f"its Dice may be as low as {bound:.2f} (predicted {dice:.2f}, threshold {threshold:.2f})"
-        )
+        entry.flag(f"its Dice may be as low as {bound:.2f} (predicted {dice:.2f}, threshold {threshold:.2f})")
     if rule.role is Role.TARGET and entry.plan_volume_cc and entry.seen > 0.1:
         shrinkage = 1 - entry.volume_cc / (entry.seen * entry.plan_volume_cc)
         if shrinkage > MAX_SHRINKAGE:
@@ -59,10 +57,7 @@ def _escaped(parent: Shape, margin: Shape) -> float:
 
 
 def check_margin(
-    entry: StructureReport,
-    parent_name: str,
-    planned: tuple[Shape, Shape],
-    today: tuple[Contour, Contour],
+    entry: StructureReport, parent_name: str, planned: tuple[Shape, Shape], today: tuple[Contour, Contour]
 ) -> None:
     """Flag a margin that holds less of its parent than it did. Pairs are (parent, margin)."""
     lost = _escaped(today[0].shown, today[1].whole) - _escaped(*planned)

@@ -13,9 +13,7 @@ SIZE_MULTIPLE = 2 ** (len(WIDTHS) - 1)
 
 def _convolution(before: int, after: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(
-        nn.Conv3d(before, after, 3, stride, 1, bias=False),
-        nn.BatchNorm3d(after),
-        nn.ReLU(inplace=True),
+        nn.Conv3d(before, after, 3, stride, 1, bias=False), nn.BatchNorm3d(after), nn.ReLU(inplace=True)
     )
 
 
@@ -28,9 +26,7 @@ class Refiner(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.down = nn.ModuleList(
-            nn.Sequential(
-                _convolution(before, after, 2 if level else 1), _convolution(after, after)
-            )
+            nn.Sequential(_convolution(before, after, 2 if level else 1), _convolution(after, after))
             for level, (before, after) in enumerate(pairwise((len(INPUTS), *WIDTHS)))
         )
         self.narrow = nn.ModuleList(nn.Conv3d(wide, narrow, 1) for narrow, wide in pairwise(WIDTHS))

@@ -46,9 +46,7 @@ def cut_patch(guide: Shape, transform: Transform, scans: Comparison) -> Patch | 
     if inside.sum() < 8:
         return None
     inner = bounding_box(inside, _MARGIN_VOXELS)
-    box: Box = tuple(
-        slice(a.start + b.start, a.start + b.stop) for a, b in zip(reach, inner, strict=True)
-    )
+    box: Box = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(reach, inner, strict=True))
     distance = wide.crop(inner)
     slope = gradient(distance.data, distance.grid.spacing_mm)
     steepness = Image(slope.square().sum(0).sqrt().clamp_min(1), distance.grid).smooth(1.5).data
@@ -56,12 +54,8 @@ def cut_patch(guide: Shape, transform: Transform, scans: Comparison) -> Patch | 
     cbct, plan = (contrast[box] for contrast in scans.contrasts)
     valid = scans.valid[box]
     # One step of optical flow along the surface's normal: a product that a small network is slow to learn.
-    across = (
-        (gradient((cbct + plan) / 2, distance.grid.spacing_mm) * slope).sum(0) * valid / steepness
-    )
-    pull, weight = (
-        Image(torch.stack([(cbct - plan) * across, across**2]), distance.grid).smooth(3).data
-    )
+    across = (gradient((cbct + plan) / 2, distance.grid.spacing_mm) * slope).sum(0) * valid / steepness
+    pull, weight = Image(torch.stack([(cbct - plan) * across, across**2]), distance.grid).smooth(3).data
     inputs = [
         tone(scans.unshaded[box]) * valid,
         tone(scans.plan.hu.data[box]) * valid,
@@ -77,9 +71,7 @@ def correct(network: Refiner, patch: Patch) -> Correction:
     """Run the network. It may reshape the guide where there is data, but not add separate pieces."""
     z, y, x = patch.guide.grid.shape
     padding = [side for size in (x, y, z) for side in (0, -size % SIZE_MULTIPLE)]
-    shift, doubt = (
-        out[0, :z, :y, :x] for out in network(F.pad(patch.inputs[None], padding, "replicate"))
-    )
+    shift, doubt = (out[0, :z, :y, :x] for out in network(F.pad(patch.inputs[None], padding, "replicate")))
     guide, grid = patch.guide.data, patch.guide.grid
     change = shift * patch.steepness * patch.inputs[-1]
 

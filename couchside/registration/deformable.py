@@ -74,9 +74,7 @@ def register_demons(cbct: Scan, plan: Scan, matrix: Array, rigid_similarity: flo
     grid = cbct.levels[0].grid
     field = Image(torch.zeros(3, *grid.shape, device=cbct.finest.hu.device), grid)
     for stage, level in zip(_STAGES, views, strict=True):
-        field = _run(
-            stage, level, plan, matrix, field.resize(cbct.finest.grid.with_spacing(stage.node_mm))
-        )
+        field = _run(stage, level, plan, matrix, field.resize(cbct.finest.grid.with_spacing(stage.node_mm)))
     return unfold(field.resize(cbct.levels[1].grid, _NODE_REACH * _STAGES[-1].node_mm))
 
 
@@ -96,9 +94,7 @@ def _run(stage: _Stage, views: list[_View], plan: Scan, matrix: Array, start: Im
         if count == 0 or (count % 3 == 0 and stage is not _STAGES[-1]):
             valid = overlap(level, plan, matrix, at)
             windows = [Window(valid, grid, view.window_voxels * level.mm) for view in views]
-            fixed = [
-                w.normalise(v.cbct.hu.data, v.floor_hu) for w, v in zip(windows, views, strict=True)
-            ]
+            fixed = [w.normalise(v.cbct.hu.data, v.floor_hu) for w, v in zip(windows, views, strict=True)]
             bone = _BONE_STIFFNESS * separable((values[0] > BONE_HU) * valid, gather)
         if refresh:
             curvature = field.new_zeros(3, *field.shape)

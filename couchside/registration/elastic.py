@@ -69,9 +69,7 @@ def unfold(field: Image) -> Image:
         # The smoothing widens each time, so the field ends constant at the worst.
         attempt += 1
         sigma_mm = mm * 1.15**attempt
-        near = (
-            Image(F.max_pool3d(tight[None].float(), 3, 1, 1)[0], field.grid).smooth(sigma_mm).data
-        )
+        near = Image(F.max_pool3d(tight[None].float(), 3, 1, 1)[0], field.grid).smooth(sigma_mm).data
         share = (2 * near / near.max()).clamp_(0, 1)
         field = Image(torch.lerp(field.data, field.smooth(sigma_mm).data, share), field.grid)
     return field

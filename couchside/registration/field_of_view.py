@@ -94,11 +94,7 @@ def _rim_centre(outline: Array, tolerance_mm: float) -> Array | None:
     reach = (outline @ normals.T).max(0)
     model = np.c_[normals, np.ones(_DIRECTIONS)]
     triples = np.array(
-        [
-            (i + np.array([0, 1, 2]) * gap) % _DIRECTIONS
-            for gap in (9, 17, 24, 31)
-            for i in range(_DIRECTIONS)
-        ]
+        [(i + np.array([0, 1, 2]) * gap) % _DIRECTIONS for gap in (9, 17, 24, 31) for i in range(_DIRECTIONS)]
     )
     circles = np.linalg.solve(model[triples], reach[triples][..., None])[..., 0]
     outside = reach - circles @ model.T
@@ -113,9 +109,7 @@ def _upper_hull(x: Array, y: Array) -> Array:
     """Return the least concave curve over the points, at every whole x in their range."""
     hull: list[int] = []
     for i in range(len(x)):
-        while len(hull) > 1 and y[hull[-1]] <= np.interp(
-            x[hull[-1]], x[[hull[-2], i]], y[[hull[-2], i]]
-        ):
+        while len(hull) > 1 and y[hull[-1]] <= np.interp(x[hull[-1]], x[[hull[-2], i]], y[[hull[-2], i]]):
             hull.pop()
         hull.append(i)
     return np.asarray(np.interp(np.arange(x[0], x[-1] + 1), x[hull], y[hull]))

@@ -78,9 +78,7 @@ def prepare_scan(volume: Volume, device: torch.device, role: str) -> Scan:
     reduced = cropped.with_spacing(WORKING_MM)
     along_z, along_y, along_x = resampler(cropped, reduced, device)
     # A few slices at a time stay in the cache, and the whole scan is never held as floats.
-    slabs = torch.from_numpy(volume.array[box]).split(
-        max(_SLAB_VOXELS // int(cropped.size[:2].prod()), 1)
-    )
+    slabs = torch.from_numpy(volume.array[box]).split(max(_SLAB_VOXELS // int(cropped.size[:2].prod()), 1))
     bands_y, bands_x = _bands(along_y), _bands(along_x)
     planes = []
     for slab in slabs:

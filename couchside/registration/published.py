@@ -41,9 +41,7 @@ def register_mattes(cbct: Scan, plan: Scan, start: Array) -> Array:
     method.SetOptimizerAsRegularStepGradientDescent(1.0, minStep=0.01, numberOfIterations=200)
     method.SetOptimizerScalesFromPhysicalShift()
     method.Execute(_to_itk(fixed.hu.data, fixed.grid), _to_itk(moving.hu.data, moving.grid))
-    return make_affine(
-        np.reshape(transform.GetMatrix(), (3, 3)), transform.TransformPoint((0.0, 0.0, 0.0))
-    )
+    return make_affine(np.reshape(transform.GetMatrix(), (3, 3)), transform.TransformPoint((0.0, 0.0, 0.0)))
 
 
 def has_converged(ratios: list[float]) -> bool:
@@ -54,8 +52,7 @@ def has_converged(ratios: list[float]) -> bool:
 def register_classic_demons(cbct: Scan, plan: Scan, matrix: Array) -> Image:
     """Run Thirion's Demons, giving each CBCT patch the warped CT's mean and deviation every pass."""
     field = Image(
-        torch.zeros(3, *cbct.levels[0].grid.shape, device=cbct.finest.hu.device),
-        cbct.levels[0].grid,
+        torch.zeros(3, *cbct.levels[0].grid.shape, device=cbct.finest.hu.device), cbct.levels[0].grid
     )
     for level, moving in zip(cbct.levels, plan.levels, strict=True):
         grid, points = level.grid, level.hu.points()

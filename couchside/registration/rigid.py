@@ -26,9 +26,7 @@ def register_rigidly(cbct: Scan, plan: Scan, start: Array | None = None) -> Arra
     the search finds a clearly better place.
     """
     coarse = _Matcher(cbct.levels[0], plan.levels[0], points=2500)
-    starts = [
-        rigid_matrix(turn, shift, coarse.centre) for shift in coarse.search() for turn in _TURNS
-    ]
+    starts = [rigid_matrix(turn, shift, coarse.centre) for shift in coarse.search() for turn in _TURNS]
     matrices, scores = coarse.refine(np.array(starts if start is None else [start, *starts]), 14)
     finalists = [] if start is None else [0]
     for index in np.argsort(-scores):
@@ -66,11 +64,7 @@ class _Matcher:
         near_tissue = F.max_pool3d((cbct.hu.data > TISSUE_HU).float()[None], 3, 1, 1)[0]
         interior = -F.max_pool3d(-cbct.valid[None], 3, 1, 1)[0]
         chosen = (near_tissue * interior).flatten().nonzero()[:, 0]
-        chosen = (
-            chosen[np.random.default_rng(0).permutation(len(chosen))[:points].tolist()]
-            .sort()
-            .values
-        )
+        chosen = chosen[np.random.default_rng(0).permutation(len(chosen))[:points].tolist()].sort().values
         self.points = cbct.hu.points().reshape(-1, 3)[chosen]
         self.values = fixed.flatten()[chosen]
         self.centre = self.points.mean(0).cpu().numpy().astype(float)
@@ -80,26 +74,20 @@ class _Matcher:
 
     def apart_mm(self, a: Array, b: Array) -> float:
         return float(
-            np.linalg.norm(
-                (a - b)[:3] @ np.c_[self.fixed.grid.corners, np.ones(8)].T, axis=0
-            ).mean()
+            np.linalg.norm((a - b)[:3] @ np.c_[self.fixed.grid.corners, np.ones(8)].T, axis=0).mean()
         )
 
     def search(self) -> list[Array]:
         """Return the best distinct shifts, out of all that leave the scans overlapping."""
         fixed, moving = self.fixed.grid, self.moving.grid
-        shape = [
-            next_fast_len(a + b, real=True) for a, b in zip(fixed.shape, moving.shape, strict=True)
-        ]
+        shape = [next_fast_len(a + b, real=True) for a, b in zip(fixed.shape, moving.shape, strict=True)]
 
         def correlate(small: Tensor, large: Tensor) -> Tensor:
             spectrum = torch.fft.rfftn(large, shape) * torch.fft.rfftn(small, shape).conj()
             return torch.fft.irfftn(spectrum, shape)
 
         energy = correlate(self.valid, self.moving.data[0] ** 2).clamp_min(0)
-        score = (
-            correlate(self.fixed.data, self.moving.data[0]) / (energy + 0.05 * energy.max()).sqrt()
-        )
+        score = correlate(self.fixed.data, self.moving.data[0]) / (energy + 0.05 * energy.max()).sqrt()
         score = score.roll(fixed.shape, (0, 1, 2))
         shifts = []
         for _ in range(_PEAKS):

@@ -61,17 +61,11 @@ class Transform:
         """Return the part of a CBCT grid that a plan grid lands on, if any."""
         device = torch.device("cpu") if self.field is None else self.field.device
         lattice = source.part(np.zeros(3), [9] * 3, np.maximum(source.size - 1, 1) / 8)
-        landed = target.to_index(
-            self.inverse(grid_points(lattice, device).reshape(-1, 3)).cpu().numpy()
-        )
+        landed = target.to_index(self.inverse(grid_points(lattice, device).reshape(-1, 3)).cpu().numpy())
         margin = margin_mm / target.spacing_mm
         low = np.maximum(np.floor(landed.min(0) - margin), 0).astype(int)
         high = np.minimum(np.ceil(landed.max(0) + margin) + 1, target.size).astype(int)
-        return (
-            tuple(map(slice, low[::-1].tolist(), high[::-1].tolist()))
-            if (high > low).all()
-            else None
-        )
+        return tuple(map(slice, low[::-1].tolist(), high[::-1].tolist())) if (high > low).all() else None
 
     def pull(self, image: Image, target: Grid) -> Tensor:
         """Return a plan image's values on a CBCT grid."""

@@ -25,22 +25,8 @@ from couchside.structures import Structure
 POSITIONS = {"HFS": (1, 1, 1), "HFP": (-1, -1, 1), "FFS": (-1, 1, -1), "FFP": (1, -1, -1)}
 _TYPES = {"GTV": "GTV", "CTV": "CTV", "PTV": "PTV", "Bod": "EXTERNAL"}
 _COLOURS = (
-    *(
-        (0, 220, 255),
-        (255, 160, 0),
-        (120, 255, 120),
-        (255, 130, 220),
-        (255, 255, 90),
-        (150, 150, 255),
-    ),
-    *(
-        (0, 255, 200),
-        (200, 160, 110),
-        (40, 110, 255),
-        (255, 50, 50),
-        (255, 120, 90),
-        (210, 70, 140),
-    ),
+    *((0, 220, 255), (255, 160, 0), (120, 255, 120), (255, 130, 220), (255, 255, 90), (150, 150, 255)),
+    *((0, 255, 200), (200, 160, 110), (40, 110, 255), (255, 50, 50), (255, 120, 90), (210, 70, 140)),
 )
 
 
@@ -96,9 +82,7 @@ def ct_files(
     return files
 
 
-def structure_file(
-    structures: Sequence[Structure], slices: Sequence[bytes], label: str = "Plan"
-) -> bytes:
+def structure_file(structures: Sequence[Structure], slices: Sequence[bytes], label: str = "Plan") -> bytes:
     """Return a structure set on these slices, as a planning system would export it."""
     series = read_series([read_object(io.BytesIO(data)) for data in slices])
     dataset = pydicom.dcmread(io.BytesIO(write_structures(structures, series, label, "")))
@@ -125,15 +109,8 @@ class Fraction:
 class Course:
     """Plans a patient. `pixels` is the side of each slice; fewer make a quick, coarse course."""
 
-    def __init__(
-        self, patient: Patient, patient_id: str, pixels: int = 512, position: str = "HFS"
-    ) -> None:
-        self.patient, self.patient_id, self.pixels, self.position = (
-            patient,
-            patient_id,
-            pixels,
-            position,
-        )
+    def __init__(self, patient: Patient, patient_id: str, pixels: int = 512, position: str = "HFS") -> None:
+        self.patient, self.patient_id, self.pixels, self.position = (patient, patient_id, pixels, position)
         self.study_uid = uid.generate_uid(None)
         low, high = patient.hu.grid.bounds
         pixel_mm = min(600 / pixels, 2.5)
@@ -141,22 +118,14 @@ class Course:
         grid = scanner_grid((low + high) / 2, size, (pixel_mm, pixel_mm, 3), position)
         self.ct, organs = planning_ct(patient, grid, np.random.default_rng(0))
         self.structures = [
-            replace(
-                organ,
-                roi_type=_TYPES.get(organ.name[:3], "ORGAN"),
-                colour=_COLOURS[i % len(_COLOURS)],
-            )
+            replace(organ, roi_type=_TYPES.get(organ.name[:3], "ORGAN"), colour=_COLOURS[i % len(_COLOURS)])
             for i, organ in enumerate(organs)
         ]
         self.ct_files = ct_files(self.ct, patient_id, self.study_uid, "CT simulator", position)
         self.plan_files = [*self.ct_files, structure_file(self.structures, self.ct_files)]
 
     def fraction(
-        self,
-        seed: int,
-        patient: Patient | None = None,
-        tilt_degrees: float = 0.0,
-        artefacts: float = 1.0,
+        self, seed: int, patient: Patient | None = None, tilt_degrees: float = 0.0, artefacts: float = 1.0
     ) -> Fraction:
         """Scan the patient on another day, or someone else under the same ID."""
         patient, rng = patient or self.patient, np.random.default_rng(seed)
@@ -172,7 +141,5 @@ class Course:
         motion = daily_motion(patient, rng, patient.isocentre, severity=0.8)
         volume = cone_beam_ct(patient, motion, grid, rng, artefacts)
         return Fraction(
-            ct_files(volume, self.patient_id, self.study_uid, "Cone-beam CT", self.position),
-            volume,
-            motion,
+            ct_files(volume, self.patient_id, self.study_uid, "Cone-beam CT", self.position), volume, motion
         )

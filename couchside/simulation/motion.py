@@ -73,6 +73,4 @@ def daily_motion(
         field = Image(field.data + field.sample(points + field.data.movedim(0, -1)), grid)
     shift = isocentre + rng.normal(0, 3, 3)
     matrix = rigid_matrix(np.radians(rng.normal(0, 1.5, 3)), shift, np.zeros(3))
-    return Transform(
-        matrix, Image(field.data, Grid.spanning(np.full(3, -150), np.full(3, 150), _FIELD_MM))
-    )
+    return Transform(matrix, Image(field.data, Grid.spanning(np.full(3, -150), np.full(3, 150), _FIELD_MM)))

@@ -31,11 +31,7 @@ class Patient:
     @property
     def isocentre(self) -> Array:
         """The middle of the organs that lie in the head."""
-        head = [
-            point
-            for name, point in self.centroids.items()
-            if name not in ("SpinalCord", "Esophagus")
-        ]
+        head = [point for name, point in self.centroids.items() if name not in ("SpinalCord", "Esophagus")]
         return np.mean(head, axis=0) if head else self.hu.grid.centre
 
     def outline(self, name: str, scan: Grid, motion: Transform | None = None) -> list[Array]:

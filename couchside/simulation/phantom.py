@@ -43,10 +43,7 @@ class _Studio:
     def __init__(self, seed: int) -> None:
         self.rng = np.random.default_rng(seed)
         self.grid = Grid.spanning((-170, -116, -160), (170, 126, 160), _VOXEL_MM)
-        axes = (
-            torch.linspace(a, b, n)
-            for a, b, n in zip(*self.grid.bounds, self.grid.size, strict=True)
-        )
+        axes = (torch.linspace(a, b, n) for a, b, n in zip(*self.grid.bounds, self.grid.size, strict=True))
         x, y, z = (
             axis / self.rng.uniform(0.92, 1.06) + self.rng.uniform(-5, 5) * torch.sin(axis / 28)
             for axis in axes
@@ -56,10 +53,7 @@ class _Studio:
 
     def egg(self, centre: Point, radii: Point, vary_mm: float = 0) -> Tensor:
         middle, size = np.array([centre, radii]) + self.rng.uniform(-vary_mm, vary_mm, (2, 3))
-        x, y, z = (
-            (axis - c) / r
-            for axis, c, r in zip((self.x, self.y, self.z), middle, size, strict=True)
-        )
+        x, y, z = ((axis - c) / r for axis, c, r in zip((self.x, self.y, self.z), middle, size, strict=True))
         level = (x * x + y * y + z * z).sqrt_()
         slope = ((x / size[0]) ** 2 + (y / size[1]) ** 2 + (z / size[2]) ** 2).sqrt_()
         return (level - 1).mul_(level + 1e-6).div_(slope.add_(1e-6 / size.min()))
@@ -81,11 +75,7 @@ class _Studio:
             if not all(map(len, near)):
                 continue
             i, j, k = (slice(int(index[0]), int(index[-1]) + 1) for index in near)
-            x, y, z = (
-                self.x[..., i] - start[0],
-                self.y[:, j] - start[1],
-                (self.z[k] - start[2]) / tall,
-            )
+            x, y, z = (self.x[..., i] - start[0], self.y[:, j] - start[1], (self.z[k] - start[2]) / tall)
             along = (end - start) / [1, 1, tall]
             t = ((x * along[0] + y * along[1] + z * along[2]) / (along @ along)).clamp(0, 1)
             gap = (x - t * along[0]) ** 2 + (y - t * along[1]) ** 2 + (z - t * along[2]) ** 2
@@ -123,9 +113,7 @@ def make_phantom(seed: int = 0) -> Patient:
     organs |= {"GTV": tumour, "CTV70": tumour - 5, "PTV70": tumour - 8, "Body": body}
     shapes = {}
     for name, solid in organs.items():
-        near = Image(solid.clamp(-FAR_MM, FAR_MM), s.grid).crop(
-            bounding_box((solid < 0).numpy(), 4)
-        )
+        near = Image(solid.clamp(-FAR_MM, FAR_MM), s.grid).crop(bounding_box((solid < 0).numpy(), 4))
         shapes[name] = Shape(near)
     return Patient(Image(s.hu, s.grid).smooth(1.0), shapes)
 
@@ -138,10 +126,7 @@ def _glands_and_muscles(s: _Studio, body: Tensor) -> dict[str, Tensor]:
         s.paint(torch.maximum(neck - 3, body + 2), -90)
         s.paint(torch.maximum(neck, body + 3), 60)
         s.paint(
-            s.tube(
-                [(x * 27, 12, 20), (x * (26 + 3 * s.rng.random()), 6, -50), (x * 18, 8, -130)], 4.5
-            ),
-            130,
+            s.tube([(x * 27, 12, 20), (x * (26 + 3 * s.rng.random()), 6, -50), (x * 18, 8, -130)], 4.5), 130
         )
         for name, centre, radii, hu in (
             ("Parotid", (x * 51, 9, 16), (12, 17, 27), -15),
@@ -166,9 +151,7 @@ def _skull_and_spine(s: _Studio, cranium: Tensor) -> dict[str, Tensor]:
         s.bone(sinus - 3)
         s.paint(sinus, AIR_HU)
         s.paint(s.egg((x * 52, 28, 36), (6, 8, 9), 2), -600)  # mastoid
-        s.bone(
-            s.tube([(x * 16, -18, -132), (x * 70, -4, -126), (x * 125, 28, -130)], 6)
-        )  # clavicle
+        s.bone(s.tube([(x * 16, -18, -132), (x * 70, -4, -126), (x * 125, 28, -130)], 6))  # clavicle
     z = 16.0
     while z > -160:
         y, twist = _spine_y(z), s.rng.uniform(-4, 4)
@@ -178,10 +161,7 @@ def _skull_and_spine(s: _Studio, cranium: Tensor) -> dict[str, Tensor]:
             _union(
                 s.tube([(-4, y, z), (4, y, z)], 8, tall=0.85),
                 s.tube(ring, 3, tall=1.6),
-                s.tube(
-                    [(-wing, y + 9, z + twist / 2), (0, y + 4, z), (wing, y + 9, z - twist / 2)],
-                    3.5,
-                ),
+                s.tube([(-wing, y + 9, z + twist / 2), (0, y + 4, z), (wing, y + 9, z - twist / 2)], 3.5),
                 s.tube([(0, y + 32, z), (twist, y + s.rng.uniform(38, 50), z - 8)], 3.5),
             )
         )
@@ -190,9 +170,7 @@ def _skull_and_spine(s: _Studio, cranium: Tensor) -> dict[str, Tensor]:
     stem = [(0, _spine_y(20) + 20, 20), (0, 36, 44), (0, 24, 68)]
     s.paint(_union(s.tube(canal, 8), s.tube(stem, 13)), 12)
     cord = torch.maximum(s.tube(canal, 5), s.z - 20)
-    brainstem = torch.maximum(
-        _blend(s.tube(stem, 8), s.egg((0, 26, 60), (14, 12, 16)), 5), 20 - s.z
-    )
+    brainstem = torch.maximum(_blend(s.tube(stem, 8), s.egg((0, 26, 60), (14, 12, 16)), 5), 20 - s.z)
     return {"SpinalCord": s.paint(cord, 40), "Brainstem": s.paint(brainstem, 38)}
 
 
@@ -218,13 +196,8 @@ def _airway(s: _Studio) -> None:
     s.bone(
         s.tube([(-17, -4, -50), (-11, -20, -52), (0, -25, -53), (11, -20, -52), (17, -4, -50)], 2.5)
     )  # hyoid
-    s.paint(
-        s.tube([(-17, 0, -72), (0, -24, -74), (17, 0, -72)], 2.2, tall=4.5), 260
-    )  # thyroid cartilage
+    s.paint(s.tube([(-17, 0, -72), (0, -24, -74), (17, 0, -72)], 2.2, tall=4.5), 260)  # thyroid cartilage
     bend = s.rng.uniform(-3, 3)
-    s.paint(
-        s.tube([(0, -88, 30), (0, -40, 30), (0, -4, 26), (-3, 2, -10), (bend, -4, -48)], 6.5),
-        AIR_HU,
-    )
+    s.paint(s.tube([(0, -88, 30), (0, -40, 30), (0, -4, 26), (-3, 2, -10), (bend, -4, -48)], 6.5), AIR_HU)
     s.paint(s.tube([(bend, -4, -48), (0, -7, -80)], 4.5), AIR_HU)
     s.paint(s.tube([(0, -5, -86), (bend, 14, -180)], 8), AIR_HU)

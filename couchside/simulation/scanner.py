@@ -28,24 +28,16 @@ def _noise(rng: np.random.Generator, grid: Grid) -> Tensor:
     return torch.from_numpy(rng.standard_normal(grid.shape, dtype=np.float32))
 
 
-def planning_ct(
-    patient: Patient, grid: Grid, rng: np.random.Generator
-) -> tuple[Volume, list[Structure]]:
+def planning_ct(patient: Patient, grid: Grid, rng: np.random.Generator) -> tuple[Volume, list[Structure]]:
     """Return the planning CT on `grid`, and the organs as contoured on its planes."""
     hu = patient.hu.on(_render_grid(grid), outside=AIR_HU).resize(grid).data
     hu += rng.uniform(0, 12) * _noise(rng, grid) * (hu > -950)
-    organs = [
-        Structure(name, patient.outline(name, grid), roi_type="ORGAN") for name in patient.organs
-    ]
+    organs = [Structure(name, patient.outline(name, grid), roi_type="ORGAN") for name in patient.organs]
     return _to_volume(hu, grid), organs
 
 
 def cone_beam_ct(
-    patient: Patient,
-    motion: Transform,
-    grid: Grid,
-    rng: np.random.Generator,
-    artefacts: float = 1.0,
+    patient: Patient, motion: Transform, grid: Grid, rng: np.random.Generator, artefacts: float = 1.0
 ) -> Volume:
     """Return the CBCT of the moved patient. The gantry turns about the middle of `grid`'s slices.
 
@@ -61,9 +53,7 @@ def cone_beam_ct(
         hu = torch.where(shell & (hu < -800), rng.uniform(-600, 100), hu)
     if rng.random() < 0.3:  # gas or mucus that comes and goes
         pocket = smooth_noise(rng, render, 18) > 3.1
-        hu = torch.where(
-            pocket & (tissue.smooth(10).data > 0.7) & (hu < 100), -900 - hu.clamp_max(0), hu
-        )
+        hu = torch.where(pocket & (tissue.smooth(10).data > 0.7) & (hu < 100), -900 - hu.clamp_max(0), hu)
     hu = Image(hu, render).smooth(rng.uniform(0.4, 1.1)).data
 
     hu -= artefacts * rng.uniform(0, 0.2) * hu.clamp_min(0)

@@ -20,9 +20,7 @@ def random_shapes(patient: Patient, rng: np.random.Generator, count: int) -> dic
         reach = 1.3 * radii + FAR_MM
         grid = Grid.spanning(centre.numpy() - reach, centre.numpy() + reach, 1.5)
         scaled = (grid_points(grid, cpu) - centre) / tensor(radii, cpu)
-        distance = (
-            scaled.norm(dim=-1) - 1 + 0.07 * smooth_noise(rng, grid, radii.mean())
-        ) * radii.mean()
+        distance = (scaled.norm(dim=-1) - 1 + 0.07 * smooth_noise(rng, grid, radii.mean())) * radii.mean()
         if radii.min() > 12 and rng.random() < 0.4:
             distance = torch.maximum(distance, -distance - rng.uniform(3, 8))
         shapes[f"Shape{number}"] = Shape(Image(distance.clamp(-FAR_MM, FAR_MM).float(), grid))

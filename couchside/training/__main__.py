@@ -19,26 +19,15 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @click.command()
 @click.argument("data", type=_FOLDER)
 @click.option(
-    "--work",
-    type=_FOLDER,
-    required=True,
-    help="For examples and checkpoints. A rerun goes on from them.",
+    "--work", type=_FOLDER, required=True, help="For examples and checkpoints. A rerun goes on from them."
 )
 @click.option("--out", type=_FOLDER, required=True, help="For the bundle.")
 @click.option("--pairs", default=3, show_default=True, help="Simulated days per patient.")
 @click.option("--refiner-steps", default=16000, show_default=True)
 @click.option("--predictor-steps", default=4000, show_default=True)
-@click.option(
-    "--jobs", default=os.cpu_count(), help="Processes that simulate.  [default: one per core]"
-)
+@click.option("--jobs", default=os.cpu_count(), help="Processes that simulate.  [default: one per core]")
 def train(
-    data: Path,
-    work: Path,
-    out: Path,
-    pairs: int,
-    refiner_steps: int,
-    predictor_steps: int,
-    jobs: int,
+    data: Path, work: Path, out: Path, pairs: int, refiner_steps: int, predictor_steps: int, jobs: int
 ) -> None:
     """Train and calibrate both networks on a folder of OpenKBP patients as .npz files."""
     configure_logging()
@@ -51,34 +40,17 @@ def train(
 
     def examples(group: str) -> list[Path]:
         return fill(
-            makers[group],
-            groups[group],
-            work / group,
-            pairs * len(groups[group]),
-            jobs,
-            group != "refiner",
+            makers[group], groups[group], work / group, pairs * len(groups[group]), jobs, group != "refiner"
         )
 
-    refining = refiner.train_refiner(
-        examples("refiner"), checkpoint, refiner_steps, choose_device()
-    )
-    predicting = predictor.train_predictor(
-        predictor.load_examples(examples("predictor")), predictor_steps
-    )
+    refining = refiner.train_refiner(examples("refiner"), checkpoint, refiner_steps, choose_device())
+    predicting = predictor.train_predictor(predictor.load_examples(examples("predictor")), predictor_steps)
     facts = {
         "data": "OpenKBP planning CTs (Babier et al., Med. Phys. 48:5549, 2021) with simulated CBCTs",
         "held_out_organ": HELD_OUT_ORGAN,
-        "training": {
-            "pairs": pairs,
-            "refiner_steps": refiner_steps,
-            "predictor_steps": predictor_steps,
-        },
-        "calibration": predictor.calibrate(
-            predicting, predictor.load_examples(examples("calibration"))
-        ),
-        "patients": {
-            group: " ".join(sorted(path.stem for path in paths)) for group, paths in groups.items()
-        },
+        "training": {"pairs": pairs, "refiner_steps": refiner_steps, "predictor_steps": predictor_steps},
+        "calibration": predictor.calibrate(predicting, predictor.load_examples(examples("calibration"))),
+        "patients": {group: " ".join(sorted(path.stem for path in paths)) for group, paths in groups.items()},
     }
     save_bundle(out, {"refiner": refining, "predictor": predicting}, facts)
 

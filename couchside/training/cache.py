@@ -39,9 +39,7 @@ def fill(
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / f"{seed}.safetensors" for seed in range(pairs)]
     missing = [path for path in paths if not path.exists()]
-    with ProcessPoolExecutor(
-        jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)
-    ) as pool:
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         for done, _ in enumerate(pool.map(partial(_make_one, make, patients, shapes), missing), 1):
             if done % 10 == 0:
                 log.info("%s: %d of %d pairs simulated", folder.name, done, len(missing))
@@ -57,9 +55,7 @@ def _make_one(make: Maker, patients: Sequence[Path], shapes: bool, path: Path) -
     planned = today = load_patient(patients[seed % len(patients)], leave_out)
     if rng.random() < _BETWEEN_PATIENTS:
         other = patients[(seed + rng.integers(1, len(patients))) % len(patients)]
-        today = load_patient(
-            other, (HELD_OUT_ORGAN, *TARGETS)
-        )  # two patients' targets are unrelated
+        today = load_patient(other, (HELD_OUT_ORGAN, *TARGETS))  # two patients' targets are unrelated
     elif shapes:
         planned = today = Patient(planned.hu, planned.organs | random_shapes(planned, rng, 3))
     try:

@@ -27,9 +27,7 @@ def split(folder: Path) -> dict[str, list[Path]]:
     """Deal the folder's patients into groups, in an order fixed by their file names."""
     paths = sorted(folder.glob("*.npz"), key=lambda p: hashlib.sha256(p.stem.encode()).digest())
     ends = np.rint(np.cumsum(list(_SHARES.values())) * len(paths)).astype(int)
-    groups = {
-        name: paths[start:end] for name, start, end in zip(_SHARES, [0, *ends], ends, strict=False)
-    }
+    groups = {name: paths[start:end] for name, start, end in zip(_SHARES, [0, *ends], ends, strict=False)}
     if min(map(len, groups.values())) < 2:
         raise InputError(f"{folder} holds {len(paths)} .npz files: too few to split three ways")
     return groups
@@ -59,9 +57,7 @@ def _smooth_shape(mask: np.ndarray, grid: Grid) -> Shape | None:
     box = bounding_box(mask)
     padded = np.pad(mask[box], 3).astype(np.float32)
     coarse = grid.crop(box).part([-3] * 3, padded.shape[::-1])
-    level = (
-        Image(torch.from_numpy(padded), coarse).resize(coarse.with_spacing(_ORGAN_MM)).smooth(1.2)
-    )
+    level = Image(torch.from_numpy(padded), coarse).resize(coarse.with_spacing(_ORGAN_MM)).smooth(1.2)
     values = 0.5 - level.numpy()
     inside = values < 0
     if inside.sum() * level.grid.voxel_cc < 0.3:
@@ -69,12 +65,8 @@ def _smooth_shape(mask: np.ndarray, grid: Grid) -> Shape | None:
     # The level over its slope is the distance near the surface; whole voxels will do farther out.
     near = values / (np.linalg.norm(np.gradient(values, _ORGAN_MM), axis=0) + 1e-3)
     steps = np.where(
-        inside,
-        0.5 - ndimage.distance_transform_edt(inside),
-        ndimage.distance_transform_edt(~inside) - 0.5,
+        inside, 0.5 - ndimage.distance_transform_edt(inside), ndimage.distance_transform_edt(~inside) - 0.5
     )
     far = steps * _ORGAN_MM
-    distance = np.where(np.abs(steps) < 1, near.clip(-_ORGAN_MM, _ORGAN_MM), far).clip(
-        -FAR_MM, FAR_MM
-    )
+    distance = np.where(np.abs(steps) < 1, near.clip(-_ORGAN_MM, _ORGAN_MM), far).clip(-FAR_MM, FAR_MM)
     return Shape(Image(torch.from_numpy(distance).float(), level.grid))

@@ -42,9 +42,7 @@ def _load_refiner(checkpoint: Path) -> Refiner:
     return network.eval()
 
 
-def true_dice(
-    contour: Contour, truth: Shape, motion: Transform, registration: Registration
-) -> float:
+def true_dice(contour: Contour, truth: Shape, motion: Transform, registration: Registration) -> float:
     """Return the Dice within the field of view. The truth may lie anywhere, so it gets its own grid."""
     view = registration.cbct.field_of_view
     box = motion.reach(truth.distance.grid, view.grid, margin_mm=1)
@@ -97,9 +95,7 @@ def make_examples(
             seen = seen_share(shapes[name], registration.transform, registration.cbct.field_of_view)
             if evidence := witness.observe(contour, seen, shapes[name].volume_cc):
                 truth = pair.today.organs[name]
-                errors = truth.distance.sample(
-                    pair.motion(evidence.surface.points), outside=FAR_MM
-                ).abs()
+                errors = truth.distance.sample(pair.motion(evidence.surface.points), outside=FAR_MM).abs()
                 dice = true_dice(contour, truth, pair.motion, registration)
                 rows.append(
                     (
@@ -111,9 +107,7 @@ def make_examples(
                     )
                 )
     keys = ("local", "whole", "errors", "dice", "same_patient")
-    return {
-        key: torch.stack(column) for key, column in zip(keys, zip(*rows, strict=True), strict=False)
-    }
+    return {key: torch.stack(column) for key, column in zip(keys, zip(*rows, strict=True), strict=False)}
 
 
 def load_examples(files: Sequence[Path]) -> dict[str, Tensor]:
@@ -141,11 +135,7 @@ def train_predictor(examples: dict[str, Tensor], steps: int) -> Predictor:
         level = loss_level(examples["dice"][rows])
         # Each point's own error is a far richer lesson than one Dice per contour.
         local = (examples["errors"][rows[:, None], points] / errors + errors.log()).mean()
-        loss = (
-            local
-            + F.smooth_l1_loss(median, level, beta=0.1)
-            + _pinball(level - pessimistic, COVERAGE)
-        )
+        loss = local + F.smooth_l1_loss(median, level, beta=0.1) + _pinball(level - pessimistic, COVERAGE)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -160,14 +150,9 @@ def calibrate(network: Predictor, examples: dict[str, Tensor]) -> dict[str, dict
     """Set the conformal margin from patients that no network has seen, and return figures on them."""
     _, _, pessimistic = network(examples["local"], examples["whole"])
     shortfall = (loss_level(examples["dice"]) - pessimistic).sort().values
-    network.margin.fill_(
-        shortfall[min(int(np.ceil((len(shortfall) + 1) * COVERAGE)), len(shortfall)) - 1]
-    )
+    network.margin.fill_(shortfall[min(int(np.ceil((len(shortfall) + 1) * COVERAGE)), len(shortfall)) - 1])
     dice, bound = network.predict(examples["local"], examples["whole"])
-    groups = {
-        "same_patient": examples["same_patient"],
-        "between_patients": ~examples["same_patient"],
-    }
+    groups = {"same_patient": examples["same_patient"], "between_patients": ~examples["same_patient"]}
     return {
         name: {
             "contours": int(rows.sum()),

@@ -84,9 +84,7 @@ def _loss(batch: Tensor, shift: Tensor, doubt: Tensor) -> tuple[Tensor, Tensor]:
     return (fit + 0.1 * laplace).mean(), (after - before).detach().mean()
 
 
-def train_refiner(
-    files: Sequence[Path], checkpoint: Path, steps: int, device: torch.device
-) -> Refiner:
+def train_refiner(files: Sequence[Path], checkpoint: Path, steps: int, device: torch.device) -> Refiner:
     """Train with a one-cycle schedule, going on from the checkpoint if there is one."""
     examples = [example for file in files for example in load_file(file).values()]
     torch.manual_seed(0)
@@ -102,9 +100,9 @@ def train_refiner(
     for step in range(first + 1, steps + 1):
         rate = 3e-3 * min((step - first) / 100, 1, 1.5 * (1 - step / steps) + 0.005)
         optimiser.param_groups[0]["lr"] = rate
-        batch = torch.stack(
-            [_cube(examples[i], rng) for i in rng.integers(len(examples), size=_BATCH)]
-        ).to(device)
+        batch = torch.stack([_cube(examples[i], rng) for i in rng.integers(len(examples), size=_BATCH)]).to(
+            device
+        )
         with torch.autocast(device.type, torch.bfloat16):
             shift, doubt = network(batch[:, :-1])
         loss, gain = _loss(batch, shift, doubt)

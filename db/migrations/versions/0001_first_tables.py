@@ -86,9 +86,7 @@ def upgrade() -> None:
         sa.Column("reasons", sa.JSON(), nullable=False),
         sa.Column("prepared_file", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(["series_id"], ["series.id"], name="fk_plans_series_id"),
-        sa.ForeignKeyConstraint(
-            ["structure_set_id"], ["instances.id"], name="fk_plans_structure_set_id"
-        ),
+        sa.ForeignKeyConstraint(["structure_set_id"], ["instances.id"], name="fk_plans_structure_set_id"),
         sa.PrimaryKeyConstraint("id", name="pk_plans"),
     )
     op.create_index("ix_plans_structure_set_id", "plans", ["structure_set_id"], unique=False)
