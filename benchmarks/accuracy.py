@@ -45,7 +45,8 @@ def main() -> None:
                         dice >= (entry.dice_lower_bound or 0),
                     ]
                 )
-        line = f"{count:2} {case.name}: Dice {np.mean([s['dice'] for s in scores.values()]):.3f}, {result.report.status}"
+        dice = np.mean([score["dice"] for score in scores.values()])
+        line = f"{count:2} {case.name}: Dice {dice:.3f}, {result.report.status}"
         line += f", least Jacobian {result.report.registration.jacobian_min:.2f}"
         if (case / "motion.npz").exists():
             motion = np.load(case / "motion.npz")

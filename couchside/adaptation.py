@@ -118,7 +118,7 @@ def _summary(entry: StructureReport) -> str:
     parts = [f"Rule: {entry.rule}"]
     if entry.predicted_dice is not None:
         parts.append(
-            f"predicted Dice {entry.predicted_dice:.2f}, at least {entry.dice_lower_bound:.2f} (uncommissioned)"
+            f"uncommissioned Dice estimate {entry.predicted_dice:.2f}, at least {entry.dice_lower_bound:.2f}"
         )
     if entry.partial:
         parts.append(f"partial, {entry.seen:.1%} seen")

@@ -58,7 +58,7 @@ class Grid:
     @classmethod
     def spanning(cls, low: ArrayLike, high: ArrayLike, spacing_mm: float | ArrayLike) -> "Grid":
         """Return the grid along the LPS axes that starts at `low` and reaches `high`."""
-        spacing = np.ones(3) * spacing_mm
+        spacing = np.full(3, spacing_mm, float)
         size = np.ceil(np.subtract(high, low) / spacing - 1e-3).astype(int) + 1
         return cls(tuple(size[::-1].tolist()), make_affine(np.diag(spacing), low))
 
@@ -101,7 +101,7 @@ class Grid:
 
     def part(self, start: ArrayLike, size: ArrayLike, step: float | ArrayLike = 1.0) -> "Grid":
         """Return a grid on the same axes. `start` and `step` are in this grid's voxels."""
-        inner = make_affine(np.diag(np.ones(3) * step), start)
+        inner = make_affine(np.diag(np.full(3, step, float)), start)
         return Grid(tuple(np.asarray(size).astype(int)[::-1].tolist()), self.affine @ inner)
 
     def crop(self, box: Box) -> "Grid":

@@ -30,7 +30,7 @@ def draw_contours(rows: Sequence[tuple[str, Volume, Sequence[Structure]]], path:
             axes.imshow(scan.array[plane], cmap="gray", vmin=-400, vmax=800)
             for structure, index in loops:
                 if round(index[0, 2]) == plane:
-                    colour = colours[structure.name.replace("~", "")] = np.divide(structure.colour, 255)
+                    colour = colours[structure.name.replace("~", "")] = "#" + bytes(structure.colour).hex()
                     axes.fill(*index[:, :2].T, fill=False, edgecolor=colour, linewidth=1.1)
             axes.set(xlim=(columns_shown.start, columns_shown.stop), ylim=(rows_shown.stop, rows_shown.start))
             axes.set_axis_off()

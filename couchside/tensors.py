@@ -155,7 +155,7 @@ class Image:
         return self.resize(self.grid, sigma_mm)
 
     def crop(self, box: Box) -> "Image":
-        return Image(self.data[(..., *box)].contiguous(), self.grid.crop(box))
+        return Image(self.data[..., box[0], box[1], box[2]].contiguous(), self.grid.crop(box))
 
     def numpy(self) -> Array:
         return self.data.cpu().numpy()

@@ -1,5 +1,6 @@
 """Record what the listener receives."""
 
+import logging
 from dataclasses import asdict
 
 from sqlalchemy import select, update
@@ -11,6 +12,7 @@ from db.database import Database
 from db.files import patient_folder
 from db.models import AuditEvent, Instance, Patient, Series, SeriesState, now
 
+log = logging.getLogger(__name__)
 _LOOK_AGAIN_SECONDS = 0.2  # so that a transfer is looked at a few times a second, not once a slice
 
 
@@ -79,8 +81,20 @@ def record_end(database: Database, series_id: int, clean: bool, wait_seconds: fl
             patient.due_at = now()
 
 
-def record_refusal(database: Database, sender: str, cause: str, data: bytes | None = None) -> None:
+def record_refusal(
+    database: Database, sender: str, cause: str, data: bytes | None = None, **uids: str | None
+) -> None:
     """Make a refusal visible, and keep the object's bytes if there are any."""
+    log.warning("refused %s: %s", sender, cause)
     file = None if data is None else database.files.put("refused", data)
     with database.write() as session:
-        session.add(AuditEvent(event="refused", detail={"sender": sender, "cause": cause, "file": file}))
+        session.add(
+            AuditEvent(event="refused", detail={"sender": sender, "cause": cause, "file": file} | uids)
+        )
+
+
+def refused_slices(session: Session, series: Series) -> set[str]:
+    """Return the SOP instance UIDs of this series that were ever refused."""
+    own = AuditEvent.detail["series_uid"].as_string() == series.uid
+    details = session.scalars(select(AuditEvent.detail).where(AuditEvent.event == "refused", own))
+    return {detail["sop_uid"] for detail in details}

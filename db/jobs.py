@@ -1,8 +1,9 @@
 """Leases. Whoever holds a job's current attempt number may finish it, and no one else."""
 
 from dataclasses import dataclass
+from typing import cast
 
-from sqlalchemy import or_, select, update
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from db.models import Case, CaseState, Export, ExportState, Job, JobKind, JobState, Plan, PlanState, now
@@ -23,10 +24,8 @@ class Lease:
 
 
 def _lock_subject(session: Session, lease: Lease) -> Subject:
-    subject: Subject = session.get_one(
-        _SUBJECTS[lease.kind], lease.subject_id, with_for_update={"key_share": True}
-    )
-    return subject
+    row = session.get_one(_SUBJECTS[lease.kind], lease.subject_id, with_for_update={"key_share": True})
+    return cast(Subject, row)
 
 
 def _change(session: Session, lease: Lease, **values: object) -> bool:
@@ -90,12 +89,22 @@ def fail(session: Session, lease: Lease, cause: str, retry: bool) -> None:
 
 
 def needing_attention(session: Session, republish_seconds: float) -> list[Job]:
-    """Return the jobs whose lease has ended, or whose message was never sent or may be lost."""
-    stale = or_(
-        Job.state == JobState.RUNNING, Job.published_at.is_(None), Job.published_at < now(-republish_seconds)
-    )
-    open_jobs = select(Job).where(Job.state.in_([JobState.DUE, JobState.RUNNING]), Job.due_at <= now())
-    return list(session.scalars(open_jobs.where(stale).order_by(Job.id)))
+    """Return the jobs whose lease has ended, or whose message was never sent or may be lost.
+
+    Plans are prepared one at a time and only while no case is open, so that no patient waits
+    behind a pile of them.
+    """
+    unfinished = select(Job).where(Job.state.in_([JobState.DUE, JobState.RUNNING])).order_by(Job.id)
+    found, moment = [], now()
+    open_jobs = list(session.scalars(unfinished))
+    busy = any(job.kind is JobKind.ADAPT for job in open_jobs)
+    for job in open_jobs:
+        running, held_back = job.state is JobState.RUNNING, busy and job.kind is JobKind.PREPARE
+        unsent = job.published_at is None or job.published_at <= now(-republish_seconds)
+        if job.due_at <= moment and (running or (unsent and not held_back)):
+            found.append(job)
+        busy |= job.kind is JobKind.PREPARE
+    return found
 
 
 def expire(session: Session, job_id: int) -> None:

@@ -12,6 +12,7 @@ from couchside.dicom.objects import Header
 from couchside.dicom.series import missing_listed_slices, stack
 from couchside.errors import IncompleteSeriesError, InputError
 from couchside.settings import Settings
+from db.arrivals import refused_slices
 from db.models import Instance, Series, SeriesRole, SeriesState, now
 
 _SHORT_WAIT = 5  # times the settle time
@@ -40,6 +41,8 @@ def judge(session: Session, series: Series, lists: Sequence[Header], settings: S
         # A planning CT that lacks only its ends is used, and its results are flagged.
         if series.role is SeriesRole.CBCT:
             require_listed_slices(headers, lists)
+        if refused := refused_slices(session, series) - {header.sop_uid for header in headers}:
+            raise IncompleteSeriesError(f"{len(refused)} of its slices could not be read")
         if not proven and not series.released:
             raise IncompleteSeriesError(
                 "the transfer broke off, so slices may be missing; send the series again"

@@ -7,16 +7,18 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
+from typing import cast
 
 from pydicom import Dataset, uid
 from pynetdicom import AE, AllStoragePresentationContexts, evt
 from pynetdicom.association import Association
+from pynetdicom.dimse_primitives import C_STORE
 from pynetdicom.events import Event
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 from pynetdicom.transport import ThreadedAssociationServer
 from sqlalchemy.exc import SQLAlchemyError
 
-from couchside.dicom.objects import read_object
+from couchside.dicom.objects import read_object, salvage_series_uid
 from couchside.errors import InputError
 from couchside.settings import Settings
 from db import arrivals
@@ -36,7 +38,8 @@ class _Transfer:
     """What one association has carried."""
 
     slices: Counter[int] = field(default_factory=Counter)
-    refused: bool = False
+    lost_something: bool = False
+    """Whether it may have brought a slice, of a series that we cannot tell, that was not stored."""
 
 
 class Listener:
@@ -63,7 +66,7 @@ class Listener:
             raise InputError(
                 f"cannot listen for DICOM on {address[0]}:{address[1]}: {error.strerror}"
             ) from error
-        assert server is not None
+        assert server and server.socket
         server.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         return server
 
@@ -73,49 +76,52 @@ class Listener:
         if self.settings.allowed_senders and sender not in self.settings.allowed_senders:
             event.assoc.acse.send_reject(0x01, 0x01, 0x03)  # permanent; calling AE title not recognised
             try:
-                self._refuse(sender, "the sender is not in allowed_senders")
+                arrivals.record_refusal(self.database, sender, "the sender is not in allowed_senders")
             finally:
                 event.assoc.kill()
 
     def _on_store(self, event: Event) -> Dataset:
-        sender, data = event.assoc.requestor.ae_title, event.encoded_dataset()
         transfer = self._transfers.setdefault(event.assoc, _Transfer())
-        status, cause = CANNOT_UNDERSTAND, ""
         try:
-            try:
-                dataset, header = read_object(io.BytesIO(data))
-                if dataset.SOPClassUID != event.request.AffectedSOPClassUID:
-                    status = CLASS_MISMATCH
-                    raise InputError("the object is not of the SOP class that it was sent as")
-            except InputError as error:
-                self._refuse(sender, cause := str(error), data)
-            else:
+            status, cause = self._store(event, transfer)
+        except (OSError, SQLAlchemyError) as error:
+            log.error("could not store an object: %s", getattr(error, "orig", error))
+            status, cause = OUT_OF_RESOURCES, "the object could not be stored; send it again"
+            transfer.lost_something = True
+        response = Dataset()
+        response.Status = status
+        if cause:
+            response.ErrorComment = cause[:64]
+        return response
+
+    def _store(self, event: Event, transfer: _Transfer) -> tuple[int, str]:
+        """Return the status, and its cause unless it is Success."""
+        sender, data = event.assoc.requestor.ae_title, event.encoded_dataset()
+        request = cast(C_STORE, event.request)
+        try:
+            dataset, header = read_object(io.BytesIO(data))
+        except InputError as error:
+            status, cause = CANNOT_UNDERSTAND, str(error)
+        else:
+            if dataset.SOPClassUID == request.AffectedSOPClassUID:
                 series_id = arrivals.record_object(
                     self.database, data, header, sender, self.settings.idle_seconds
                 )
                 if series_id is not None:
                     transfer.slices[series_id] += 1
-                status = SUCCESS
-        except (OSError, SQLAlchemyError) as error:
-            log.error("could not store an object from %s: %s", sender, getattr(error, "orig", error))
-            status, cause = OUT_OF_RESOURCES, "the object could not be stored; send it again"
-        response = Dataset()
-        response.Status = status
-        if status != SUCCESS:
-            response.ErrorComment = cause[:64]
-            transfer.refused |= event.request.AffectedSOPClassUID == uid.CTImageStorage
-        return response
-
-    def _refuse(self, sender: str, cause: str, data: bytes | None = None) -> None:
-        log.warning("refused %s: %s", sender, cause)
-        arrivals.record_refusal(self.database, sender, cause, data)
+                return SUCCESS, ""
+            status, cause = CLASS_MISMATCH, "the object is not of the SOP class that it was sent as"
+        # A refused slice may be the last of its series, which would leave no gap to show it.
+        series_uid, sop_uid = salvage_series_uid(io.BytesIO(data)), str(request.AffectedSOPInstanceUID)
+        transfer.lost_something |= not series_uid and request.AffectedSOPClassUID == uid.CTImageStorage
+        arrivals.record_refusal(self.database, sender, cause, data, series_uid=series_uid, sop_uid=sop_uid)
+        return status, cause
 
     def _on_end(self, event: Event, clean: bool) -> None:
         transfer = self._transfers.pop(event.assoc, _Transfer())
         for series_id, count in transfer.slices.items():
             wait = self.settings.settle_seconds * (_ONE_BY_ONE if count == 1 else 1)
-            # A refused slice may have been the last of its series, which would leave no gap.
-            arrivals.record_end(self.database, series_id, clean and not transfer.refused, wait)
+            arrivals.record_end(self.database, series_id, clean and not transfer.lost_something, wait)
 
 
 def listen(settings: Settings, stop: threading.Event) -> None:

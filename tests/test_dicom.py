@@ -46,6 +46,13 @@ def test_an_odd_slice_is_named(changes, cause):
         read_cbct(parsed([*SLICES[:4], edited(SLICES[4], **changes), *SLICES[5:]]))
 
 
+def test_a_scout_image_in_the_series_is_passed_over():
+    scout = edited(
+        SLICES[0], ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"], ImageOrientationPatient=[1, 0, 0, 0, 0, -1]
+    )
+    assert read_cbct(parsed([scout, *SLICES])).volume.grid.shape[0] == 12
+
+
 def test_a_copy_in_another_syntax_counts_once():
     copy, buffer = dataset_of(SLICES[3]), io.BytesIO()
     copy.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian

@@ -110,9 +110,20 @@ def test_a_case_that_keeps_killing_its_worker_fails_visibly(queued):
 
 def test_a_message_is_published_once_and_again_if_it_may_be_lost(queued):
     app, folder = make_app(queued.settings), queued.settings.data / "queue" / "compute"
-    for republish_seconds, messages in ((60, 2), (60, 2), (0, 4)):
+    for republish_seconds, messages in ((60, 1), (60, 1), (0, 2)):
         reconcile(app, queued.database, republish_seconds)
         assert len(list(folder.glob("*.json"))) == messages
+
+
+def test_plans_are_prepared_one_at_a_time_and_after_cases(queued):
+    def next_kinds():
+        with queued.database.read() as session:
+            return [job.kind for job in jobs.needing_attention(session, 60)]
+
+    queued.send(tiny_plan("P2"))
+    assert next_kinds() == [JobKind.ADAPT]
+    finish(queued, claim(queued))
+    assert next_kinds() == [JobKind.PREPARE]
 
 
 def test_a_result_for_a_superseded_case_is_dropped(queued):

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from sqlalchemy import select
 from couchside.simulation.course import structure_file
 from couchside.structures import Structure
 from db.models import Case, Instance
+from dicom_listener.server import Listener
 from tests.clinic import Clinic, refers_to, registration, treatment_plan
 from tests.helpers import circle, dataset_of, edited, tiny_plan, tiny_series
 from tests.servers import free_port
@@ -121,13 +123,25 @@ def test_the_same_uid_with_other_pixels_overwrites_nothing(clinic):
     assert len(list(clinic.settings.data.glob("patient-*/*.dcm"))) == 22
 
 
-def test_an_unreadable_slice_is_refused_kept_and_holds_its_series(clinic):
-    slices = tiny_series()
-    statuses = clinic.send(tiny_plan() + slices[:-1] + [edited(slices[-1], PixelData=b"\0\0")])
-    assert statuses == [0] * 20 + [0xC000]
+@pytest.mark.parametrize("together", [True, False])
+def test_an_unreadable_slice_is_refused_kept_and_holds_only_its_series(clinic, together):
+    *slices, last = tiny_series()
+    bad, rest = [edited(last, PixelData=b"\0\0")], tiny_plan() + slices + tiny_series()
+    statuses = clinic.send(bad + rest) if together else clinic.send(bad) + clinic.send(rest)
+    assert statuses == [0xC000] + [0] * 30
     assert "refused: a slice has too few pixels" in clinic.problems
     assert len(list(clinic.settings.data.glob("refused/*"))) == 1
-    assert clinic.states == ["waiting_for_scan"]
+    assert clinic.states == ["waiting_for_scan", "queued"] and "could not be read" in clinic.cases[0][1]
+    clinic.send([last])
+    assert clinic.states == ["queued", "queued"]
+
+
+def test_an_object_of_another_class_than_announced_is_refused(clinic):
+    data = tiny_series()[0]
+    request = SimpleNamespace(AffectedSOPClassUID=uid.RTPlanStorage, AffectedSOPInstanceUID="1.2")
+    with clinic.association() as link:
+        event = SimpleNamespace(assoc=link, request=request, encoded_dataset=lambda: data)
+        assert Listener(clinic.settings, clinic.database)._on_store(event).Status == 0xA900
 
 
 def test_a_full_disk_is_never_acknowledged(clinic, monkeypatch):

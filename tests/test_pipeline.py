@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -196,6 +197,36 @@ def test_a_plan_with_no_known_organ_is_flagged(course, fraction, models):
 def test_a_stored_plan_gives_the_same_result(plan, fraction, models, outcome):
     again = adapt(load_plan(dump_plan(plan), CPU), fraction.volume, models).report
     assert replace(again, seconds={}) == replace(outcome.report, seconds={})
+
+
+@pytest.mark.parametrize("cropped", ["cbct", "plan"])
+@pytest.mark.parametrize("size", [(8, 160, 160), (30, 8, 160), (9, 12, 12), (20, 30, 30)])
+def test_a_sliver_of_a_scan_is_refused_or_flagged(course, plan, fraction, models, cropped, size):
+    def sliver(volume):
+        box = tuple(
+            slice((whole - n) // 2, (whole + n) // 2)
+            for whole, n in zip(volume.grid.shape, size, strict=True)
+        )
+        return Volume(volume.array[box], volume.grid.crop(box))
+
+    try:
+        if cropped == "plan":
+            result = adapt(
+                prepare_plan(sliver(course.ct), course.structures, CPU, {}), fraction.volume, models
+            )
+        else:
+            result = adapt(plan, sliver(fraction.volume), models)
+    except RegistrationError as error:
+        assert re.search("too little anatomy|blank|no anatomy in common", str(error))
+    else:
+        assert json.loads(result.report.to_json())["status"] == "needs_review"
+        assert not says(result, "quality checks failed")
+
+
+def test_every_tensor_is_made_on_the_chosen_device(course, fraction, models, outcome):
+    with torch.device("meta"):  # a tensor that names no device lands here, and spoils the result
+        again = adapt(prepare_plan(course.ct, course.structures, CPU, {}), fraction.volume, models)
+    assert again.report.structures == outcome.report.structures
 
 
 def test_a_damaged_bundle_is_refused_by_name(tmp_path):

@@ -188,14 +188,14 @@ def _fill_between(distance: Tensor, drawn: Array) -> tuple[str, ...]:
     gaps = np.diff(drawn)
     step = int(np.median(gaps)) if len(gaps) > 1 else 1
     sparse = step in (2, 3)
-    empty = torch.ones(len(distance), dtype=torch.bool)
+    empty = np.ones(len(distance), bool)
     empty[drawn] = False
     for below, gap in zip(drawn[:-1].tolist(), gaps.tolist(), strict=True):
         if sparse and gap <= step:
             for k in range(1, gap):
                 distance[below + k] = torch.lerp(distance[below], distance[below + gap], k / gap)
                 empty[below + k] = False
-    for plane in empty.nonzero()[:, 0].tolist():
+    for plane in np.flatnonzero(empty).tolist():
         for beside in (plane - 1, plane + 1):
             if 0 <= beside < len(distance) and not empty[beside]:
                 distance[plane] = torch.minimum(distance[plane], distance[beside].abs())

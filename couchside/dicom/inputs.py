@@ -53,9 +53,8 @@ def plan_reasons(structure_set: Header, slices: Sequence[Header]) -> list[str]:
     if structure_set.frame_uid not in ("", slices[0].frame_uid):
         raise InputError("the structure set and the planning CT have different frames of reference")
     if missing := missing_listed_slices(slices, structure_set):
-        return [
-            f"The planning CT lacks {missing} of the {len(structure_set.slice_uids)} slices that its structure set lists."
-        ]
+        listed = len(structure_set.slice_uids)
+        return [f"The planning CT lacks {missing} of the {listed} slices that its structure set lists."]
     return []
 
 

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -90,7 +90,7 @@ class Header:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Header":
-        return cls(**values | {"kind": Kind(values["kind"]), "identity": Identity(**values["identity"])})
+        return replace(cls(**values), kind=Kind(values["kind"]), identity=Identity(**values["identity"]))
 
     @property
     def suggests_cbct(self) -> bool:
@@ -127,6 +127,14 @@ def read_object(source: Path | BinaryIO) -> tuple[Dataset, Header]:
         return dataset, _header(dataset)
 
 
+def salvage_series_uid(source: BinaryIO) -> str | None:
+    """Return the series of an object that `read_object` refused, if that much can be read."""
+    with suppress(InputError), readable("the series UID"):
+        dataset = pydicom.dcmread(source, force=True, specific_tags=["SeriesInstanceUID"])
+        return text(dataset, "SeriesInstanceUID") or None
+    return None
+
+
 def text(dataset: Dataset, keyword: str) -> str:
     return str(dataset.get(keyword) or "").replace("\0", "").strip()
 
@@ -158,6 +166,8 @@ def _uids(found: list[Dataset], keyword: str = "ReferencedSOPInstanceUID") -> li
 
 def _header(dataset: Dataset) -> Header:
     kind = _KINDS.get(_required(dataset, "SOPClassUID"), Kind.OTHER)
+    if kind is Kind.CT and "LOCALIZER" in text(dataset, "ImageType"):
+        kind = Kind.OTHER
     for element in dataset.values():
         if isinstance(element, RawDataElement) and element.length not in (
             _UNDEFINED_LENGTH,

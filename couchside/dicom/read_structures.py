@@ -7,6 +7,7 @@ from pydicom import Dataset
 
 from couchside.dicom.objects import items, raw_contour_data, readable, text
 from couchside.errors import InputError
+from couchside.geometry import Array
 from couchside.structures import Structure
 
 MAX_STRUCTURES = 1000
@@ -41,7 +42,8 @@ def read_structures(dataset: Dataset) -> list[Structure]:
 
 
 def _structure(name: str, roi_type: str, description: str, drawings: list[Dataset]) -> Structure:
-    loops, points = [], []
+    loops: list[Array] = []
+    points: list[Array] = []
     skipped: Counter[str] = Counter()
     for contour in (c for drawing in drawings for c in items(drawing, "ContourSequence")):
         try:
@@ -60,7 +62,7 @@ def _structure(name: str, roi_type: str, description: str, drawings: list[Datase
         else:
             loops.append(xyz)
     colours = [np.ravel(drawing.get("ROIDisplayColor", [])) for drawing in drawings]
-    colour = next((tuple(map(int, c)) for c in colours if len(c) == 3), Structure.colour)
+    colour = next((tuple(map(int, c.clip(0, 255))) for c in colours if len(c) == 3), Structure.colour)
     notes = tuple(f"contours {why} were left out: {count}" for why, count in skipped.items())
     return Structure(
         name, loops, points, roi_type, colour, description, notes, bool(skipped.keys() - {_SPECKS})

@@ -58,6 +58,6 @@ def registration_reasons(registration: Registration) -> list[str]:
         reasons.append("Deformable registration made the match worse, so the contours were moved rigidly.")
     if report.jacobian_min < JACOBIAN_RANGE[0] or report.jacobian_max > JACOBIAN_RANGE[1]:
         reasons.append(
-            f"The deformation is implausible (Jacobian {report.jacobian_min:.2f} to {report.jacobian_max:.2f})."
+            f"Implausible deformation: Jacobian {report.jacobian_min:.2f} to {report.jacobian_max:.2f}."
         )
     return reasons

@@ -6,12 +6,14 @@ import torch.nn.functional as F
 from scipy.fft import next_fast_len
 from torch import Tensor
 
+from couchside.errors import RegistrationError
 from couchside.geometry import Array, make_affine
 from couchside.registration.contrast import normalised
 from couchside.registration.images import TISSUE_HU, Level, Scan
 from couchside.registration.transform import rigid_matrix
 from couchside.tensors import Image, gradient, tensor
 
+_MIN_POINTS = 50
 _PEAKS = 4
 _TURNS = np.radians(7) * np.array([[0, 0, 0], [1, 1, 1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1]])
 _FINALISTS = 3
@@ -64,6 +66,8 @@ class _Matcher:
         near_tissue = F.max_pool3d((cbct.hu.data > TISSUE_HU).float()[None], 3, 1, 1)[0]
         interior = -F.max_pool3d(-cbct.valid[None], 3, 1, 1)[0]
         chosen = (near_tissue * interior).flatten().nonzero()[:, 0]
+        if len(chosen) < _MIN_POINTS:
+            raise RegistrationError("the CBCT shows too little anatomy to be registered")
         chosen = chosen[np.random.default_rng(0).permutation(len(chosen))[:points].tolist()].sort().values
         self.points = cbct.hu.points().reshape(-1, 3)[chosen]
         self.values = fixed.flatten()[chosen]

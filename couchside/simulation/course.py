@@ -73,7 +73,8 @@ def ct_files(
         "RescaleSlope": 1,
         "RescaleIntercept": AIR_HU,
     }
-    dataset.update(values)
+    for keyword, value in values.items():
+        setattr(dataset, keyword, value)
     files = []
     for k, plane in enumerate(volume.array):
         dataset.set_pixel_data((plane - AIR_HU).astype(np.uint16), "MONOCHROME2", 16)

@@ -10,7 +10,7 @@ from couchside.bundle import save_bundle
 from couchside.logs import configure_logging
 from couchside.tensors import choose_device
 from couchside.training import predictor, refiner
-from couchside.training.cache import fill
+from couchside.training.cache import Maker, fill
 from couchside.training.openkbp import HELD_OUT_ORGAN, split
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -32,7 +32,7 @@ def train(
     """Train and calibrate both networks on a folder of OpenKBP patients as .npz files."""
     configure_logging()
     groups, checkpoint = split(data), work / "refiner.safetensors"
-    makers = {
+    makers: dict[str, Maker] = {
         "refiner": refiner.make_examples,
         "predictor": partial(predictor.make_examples, checkpoint, False),
         "calibration": partial(predictor.make_examples, checkpoint, True),

@@ -54,7 +54,7 @@ def _make_one(make: Maker, patients: Sequence[Path], shapes: bool, path: Path) -
     leave_out = (HELD_OUT_ORGAN, *(name for name in TARGETS if rng.random() < 0.8))
     planned = today = load_patient(patients[seed % len(patients)], leave_out)
     if rng.random() < _BETWEEN_PATIENTS:
-        other = patients[(seed + rng.integers(1, len(patients))) % len(patients)]
+        other = patients[(seed + int(rng.integers(1, len(patients)))) % len(patients)]
         today = load_patient(other, (HELD_OUT_ORGAN, *TARGETS))  # two patients' targets are unrelated
     elif shapes:
         planned = today = Patient(planned.hu, planned.organs | random_shapes(planned, rng, 3))
