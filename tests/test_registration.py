@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from couchside.errors import RegistrationError
 from couchside.geometry import Grid, Volume
+from couchside.registration import deformable
 from couchside.registration.align import deform, register
 from couchside.registration.elastic import MIN_JACOBIAN, unfold
 from couchside.registration.field_of_view import find_field_of_view
@@ -17,9 +18,9 @@ from couchside.registration.published import has_converged
 from couchside.registration.rigid import register_rigidly
 from couchside.registration.transform import Transform, jacobian, rigid_matrix
 from couchside.report import Options
-from couchside.simulation.motion import smooth_noise
+from couchside.simulation.motion import daily_motion, smooth_noise
 from couchside.simulation.scanner import cone_beam_ct
-from couchside.tensors import Image, gradient, grid_points, map_points
+from couchside.tensors import Image, gradient, grid_points
 from tests.helpers import CPU
 
 
@@ -50,14 +51,23 @@ def test_deformable_registration_finds_the_motion(registered, fraction, patient)
     assert report.similarity > report.rigid_similarity and not report.fell_back
 
 
-def test_bone_is_strained_less_than_soft_tissue(registered):
-    field = registered.transform.field
-    slopes = gradient(field.data, field.grid.spacing_mm)
-    strain, hu = (
-        (slopes + slopes.transpose(0, 1)).square().sum((0, 1)).sqrt() / 2,
-        registered.cbct.levels[1].hu.data,
-    )
-    assert strain[hu > 400].median() < min(0.1, strain[hu.abs() < 100].median())
+def test_bone_stays_nearly_rigid_when_the_patient_loses_weight(fraction, plan, patient, monkeypatch):
+    grid = Grid.spanning((-130, -130, -110), (130, 130, 110), 4)
+    hu = patient.hu.on(grid, outside=-1000).data
+    soft = (1 - 12 * Image((hu > 220).float(), grid).smooth(4).data).clamp(0, 1)
+    inwards = gradient(Image((hu > -400).float(), grid).smooth(8).data, grid.spacing_mm)
+    motion = Transform(np.eye(4), Image(-5 * soft * inwards / inwards.norm(dim=0).max(), grid))
+    thinner = scan(cone_beam_ct(patient, motion, fraction.volume.grid, np.random.default_rng(0)))
+
+    def strain_in_bone():
+        field = register(thinner, plan.scan, Options()).transform.field
+        slopes = gradient(field.data, field.grid.spacing_mm)
+        strain = (slopes + slopes.transpose(0, 1)).abs().amax((0, 1)) / 2
+        return strain[thinner.levels[1].hu.data > 400].median()
+
+    stiff = strain_in_bone()
+    monkeypatch.setattr(deformable, "_BONE_STIFFNESS", 0)
+    assert stiff < min(0.05, 0.8 * strain_in_bone())
 
 
 def test_field_goes_on_smoothly_beyond_the_field_of_view(registered):
@@ -147,17 +157,15 @@ def test_a_worse_field_falls_back_to_rigid(registered, plan):
     assert result.report.fell_back and result.transform.field is None
 
 
-def test_published_method_improves_on_its_own_rigid_stage(registered, fraction, plan, patient):
-    found = register(registered.cbct, plan.scan, Options(method="published"))
-    rigid, deformed = (
-        errors_mm(t, fraction.motion, patient).mean() for t in (found.transform.rigid, found.transform)
-    )
-    assert deformed < rigid < 3
-    assert found.report.jacobian_min > 0
-    assert not torch.equal(
-        map_points(found.transform.matrix, torch.ones(3)),
-        map_points(registered.transform.matrix, torch.ones(3)),
-    )
+def test_published_method_improves_on_its_own_rigid_stage(fraction, plan, patient):
+    rng = np.random.default_rng(3)
+    motion = daily_motion(patient, rng, patient.isocentre, severity=2.5)
+    cbct = scan(cone_beam_ct(patient, motion, fraction.volume.grid, rng))
+    found = register(cbct, plan.scan, Options(method="published"))
+    rigid, deformed = (errors_mm(t, motion, patient).mean() for t in (found.transform.rigid, found.transform))
+    assert deformed < rigid < 6 and found.report.jacobian_min > 0
+    assert found.report.similarity > found.report.rigid_similarity + 0.03
+    assert not np.allclose(found.transform.matrix, register_rigidly(cbct, plan.scan), atol=1e-3)
 
 
 def test_published_stopping_rule():

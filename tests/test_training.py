@@ -1,4 +1,5 @@
 import json
+import tarfile
 
 import numpy as np
 import pytest
@@ -6,12 +7,13 @@ import torch
 from click.testing import CliRunner
 
 from couchside.bundle import SHIPPED, load_models
+from couchside.geometry import bounding_box
 from couchside.quality.evidence import POINT_FEATURES, WHOLE_FEATURES
 from couchside.quality.network import Predictor, dice_of
 from couchside.simulation.phantom import make_phantom
 from couchside.training import __main__ as training
 from couchside.training import cache, predictor
-from couchside.training.openkbp import split
+from couchside.training.openkbp import read_published, split
 from tests.helpers import CPU, SHARED
 
 
@@ -26,6 +28,21 @@ def test_shipped_weights_saw_no_validation_patient():
     assert not {path.stem for path in (data / "validation").iterdir()} & set(
         " ".join(recorded.values()).split()
     )
+
+
+def test_published_layout_gives_the_same_patient_as_its_npz(tmp_path):
+    data = SHARED / "data" / "openkbp"
+    if not data.exists():
+        pytest.skip("OpenKBP is not in ../shared/data")
+    with tarfile.open(data / "published-layout.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    found = read_published(tmp_path / "provided-data" / "train-pats" / "pt_1")
+    expected = dict(np.load(data / "train" / "pt_1.npz"))
+    assert found.keys() == expected.keys()
+    np.testing.assert_allclose(found.pop("spacing"), expected["spacing"])
+    here, there = (bounding_box(arrays["ct"] > -1000) for arrays in (found, expected))
+    for name, array in found.items():
+        np.testing.assert_array_equal(array[here], expected[name][there], name)
 
 
 def test_training_makes_a_bundle_without_the_larynx_and_resumes(tmp_path, monkeypatch):

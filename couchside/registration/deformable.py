@@ -19,7 +19,7 @@ from couchside.registration.transform import Transform
 from couchside.tensors import Image, gradient, resampler, separable
 
 _NODE_REACH = 0.55  # the Gaussian that spreads a node's value, in node spacings
-_BONE_STIFFNESS = 1.0
+_BONE_STIFFNESS = 2.0
 _UNMATCHED = 5.0
 _MOTION_MM = 30.0
 

@@ -29,7 +29,7 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 def train(
     data: Path, work: Path, out: Path, pairs: int, refiner_steps: int, predictor_steps: int, jobs: int
 ) -> None:
-    """Train and calibrate both networks on a folder of OpenKBP patients as .npz files."""
+    """Train and calibrate both networks on a folder of OpenKBP patients."""
     configure_logging()
     groups, checkpoint = split(data), work / "refiner.safetensors"
     makers: dict[str, Maker] = {

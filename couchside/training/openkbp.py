@@ -1,4 +1,8 @@
-"""OpenKBP patients, as `.npz` files, and their split into disjoint groups."""
+"""OpenKBP patients, and their split into disjoint groups.
+
+A patient is a `pt_N` folder of CSV files, as the data set publishes it, or a `pt_N.npz` with `ct`
+(HU), `spacing` (mm) and one boolean mask per structure, on axes towards superior, posterior and left.
+"""
 
 import hashlib
 from pathlib import Path
@@ -9,7 +13,7 @@ from scipy import ndimage
 
 from couchside.contours.distance import FAR_MM, Shape
 from couchside.errors import InputError
-from couchside.geometry import AIR_HU, Grid, bounding_box, make_affine
+from couchside.geometry import AIR_HU, Array, Grid, bounding_box, make_affine
 from couchside.simulation.patient import Patient
 from couchside.tensors import Image
 
@@ -19,24 +23,46 @@ HELD_OUT_ORGAN = "Larynx"
 TARGETS = ("PTV70", "PTV63", "PTV56")
 
 _SHARES = {"refiner": 0.55, "predictor": 0.28, "calibration": 0.17}
+_FILES = {"Bone_Mandible": "Mandible", "Parotid_L": "LeftParotid", "Parotid_R": "RightParotid"} | {
+    name: name for name in ("Brainstem", "SpinalCord", "Larynx", "Esophagus", *TARGETS)
+}
+_SLAB_MM2 = 2000
 _CT_MM = 1.5
 _ORGAN_MM = 1.25
 
 
 def split(folder: Path) -> dict[str, list[Path]]:
     """Deal the folder's patients into groups, in an order fixed by their file names."""
-    paths = sorted(folder.glob("*.npz"), key=lambda p: hashlib.sha256(p.stem.encode()).digest())
+    paths = sorted(folder.glob("pt_*"), key=lambda p: hashlib.sha256(p.stem.encode()).digest())
     ends = np.rint(np.cumsum(list(_SHARES.values())) * len(paths)).astype(int)
     groups = {name: paths[start:end] for name, start, end in zip(_SHARES, [0, *ends], ends, strict=False)}
     if min(map(len, groups.values())) < 2:
-        raise InputError(f"{folder} holds {len(paths)} .npz files: too few to split three ways")
+        raise InputError(f"{folder} holds {len(paths)} OpenKBP patients (pt_N): too few to split three ways")
     return groups
 
 
+def read_published(folder: Path) -> dict[str, Array]:
+    """Return a folder of CSV files as the arrays of an `.npz`."""
+
+    def volume(name: str, valued: bool = False) -> Array:
+        rows = np.loadtxt(
+            folder / f"{name}.csv", delimiter=",", skiprows=1, usecols=range(1 + valued), ndmin=2
+        )
+        flat = np.zeros(128**3)
+        flat[rows[:, 0].astype(int)] = rows[:, 1] if valued else 1
+        return flat.reshape(128, 128, 128).transpose(2, 0, 1)[::-1]  # from posterior, left, inferior
+
+    hu, spacing = volume("ct", valued=True) + AIR_HU, np.loadtxt(folder / "voxel_dimensions.csv")[[2, 0, 1]]
+    masks = {name: volume(file) > 0 for name, file in _FILES.items() if (folder / f"{file}.csv").exists()}
+    # Above and below a slab, many scans keep only the voxels inside contours, which gives the labels away.
+    unlabelled = (hu > AIR_HU / 2) & ~np.any([np.zeros(hu.shape, bool), *masks.values()], axis=0)
+    (slab,) = bounding_box(unlabelled.sum((1, 2)) * spacing[1:].prod() > _SLAB_MM2)
+    box = (slab, *bounding_box((hu[slab] > AIR_HU).any(0), margin=2))
+    return {"ct": hu[box].astype(np.int16), "spacing": spacing} | {name: m[box] for name, m in masks.items()}
+
+
 def load_patient(path: Path, leave_out: tuple[str, ...] = ()) -> Patient:
-    """Read `ct` (HU), `spacing` (z, y, x) and one boolean mask per structure."""
-    with np.load(path) as file:
-        arrays = dict(file)
+    arrays = read_published(path) if path.is_dir() else dict(np.load(path))
     hu, spacing = arrays.pop("ct").astype(np.float32), arrays.pop("spacing")
     grid = Grid(hu.shape, make_affine(np.diag(spacing[::-1]), np.zeros(3)))
     # A few scans have a blank slice within the patient.
@@ -52,7 +78,7 @@ def load_patient(path: Path, leave_out: tuple[str, ...] = ()) -> Patient:
     return Patient(Image(image.data.clamp_min(AIR_HU), image.grid), organs)
 
 
-def _smooth_shape(mask: np.ndarray, grid: Grid) -> Shape | None:
+def _smooth_shape(mask: Array, grid: Grid) -> Shape | None:
     """Round a mask of coarse voxels into a smooth surface, and measure distances from it."""
     box = bounding_box(mask)
     padded = np.pad(mask[box], 3).astype(np.float32)
