@@ -58,8 +58,7 @@ class _Look:
     def __init__(self, session: Session, settings: Settings, kin: list[Patient], key: int) -> None:
         self.session, self.settings = session, settings
         self.patient = next(patient for patient in kin if patient.id == key)
-        issuer = self.patient.issuer
-        ids = [patient.id for patient in kin if not issuer or patient.issuer in ("", issuer)]
+        ids = [patient.id for patient in kin]
         self.series = {
             series: Header.from_json(series.header)
             for series in session.scalars(
@@ -181,4 +180,13 @@ class _Look:
             return "A slice list showed that the CBCT was incomplete."
         if case.plan and case.plan.state is PlanState.SUPERSEDED:
             return "The planning CT changed."
+        if case.plan:
+            try:
+                choose_plan(
+                    self.series[case.series],
+                    [self.objects[case.plan.structure_set]],
+                    [*self.objects.values()],
+                )
+            except InputError as error:
+                return f"A later object shows that the plan was the wrong one. {error}"
         return None

@@ -14,7 +14,8 @@ def choose_plan(cbct: Header, candidates: Sequence[Header], others: Sequence[Hea
     """
     if not cbct.identity.patient_id:
         raise InputError("The CBCT has no patient ID, so no plan can be matched to it.")
-    left = list(candidates)
+    issuer = cbct.identity.issuer
+    left = [header for header in candidates if not issuer or header.identity.issuer in ("", issuer)]
     if cbct.refers_to:
         plans = [h for h in others if h.kind is Kind.TREATMENT_PLAN and h.sop_uid in cbct.refers_to]
         if len({plan.sop_uid for plan in plans}) < len(cbct.refers_to):

@@ -192,6 +192,22 @@ def test_one_of_several_plans_is_chosen_only_on_evidence(clinic, evidence):
         assert clinic.states == ["queued"] and clinic.chosen_plan() == "Old"
 
 
+def test_a_late_registration_to_another_ct_withdraws_the_case(clinic):
+    new, slices = tiny_plan(label="New"), tiny_series()
+    clinic.send(tiny_plan(label="Old") + slices)
+    clinic.send([registration(slices[0], new[0])])
+    assert clinic.states == ["superseded", "waiting_for_plan"]
+    clinic.send(new)
+    assert clinic.states == ["superseded", "queued"] and clinic.chosen_plan() == "New"
+
+
+def test_a_later_plan_leaves_earlier_cases_alone(clinic):
+    *ct, structures = tiny_plan(label="Old", IssuerOfPatientID="A")
+    clinic.send([*ct, edited(structures, IssuerOfPatientID=None), *tiny_series(IssuerOfPatientID="A")])
+    clinic.send(tiny_plan(label="New", IssuerOfPatientID="A") + tiny_plan(IssuerOfPatientID="B"))
+    assert clinic.states == ["queued"] and clinic.chosen_plan() == "Old"
+
+
 def test_a_replan_that_we_lack_holds_the_case(clinic):
     new = tiny_plan(label="New")
     rtplan = treatment_plan(new[-1])
