@@ -9,8 +9,8 @@ from couchside.registration.images import TISSUE_HU
 from couchside.registration.rigid import mirror_scores
 from couchside.rules import Role
 
-MIN_RIGID_SIMILARITY = 0.5
-MIN_SIMILARITY = 0.6
+MIN_RIGID_SIMILARITY = 0.6
+MIN_SIMILARITY = 0.7
 MIN_OVERLAP = 0.6
 MAX_ROTATION_DEGREES = 10.0
 JACOBIAN_RANGE = (0.25, 4.0)
