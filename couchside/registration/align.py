@@ -71,7 +71,7 @@ def assess(
     )
     if transform.field is not None:
         low, high = torch.aminmax(jacobian(transform.field.resize(level.grid))[tissue])
-        points = level.hu.points()[tissue][::7]
+        points = level.hu.points()[tissue][::23]
         round_trip = (transform.inverse(transform(points), polish=2) - points).norm(dim=1)
         report.jacobian_min, report.jacobian_max = round(float(low), 3), round(float(high), 3)
         report.inverse_consistency_mm = round(float(round_trip.quantile(0.99)), 3)

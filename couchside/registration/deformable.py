@@ -21,6 +21,7 @@ from couchside.tensors import Image, gradient, resampler, separable
 _NODE_REACH = 0.55  # the Gaussian that spreads a node's value, in node spacings
 _BONE_STIFFNESS = 2.0
 _UNMATCHED = 5.0
+_FINEST_MM = 2.5  # half the voxels of the working grid, for nearly the same field
 _MOTION_MM = 30.0
 
 
@@ -37,8 +38,8 @@ class _Stage:
 
 _STAGES = (  # one for each level of a scan
     _Stage(node_mm=16, passes=10, stiffness=0.3, window_voxels=1.0, plan_share=0.5),
-    _Stage(node_mm=8, passes=9, stiffness=0.2, window_voxels=1.2, plan_share=0.6),
-    _Stage(node_mm=6, passes=5, stiffness=0.12, window_voxels=2.0, plan_share=1.0),
+    _Stage(node_mm=9, passes=9, stiffness=0.2, window_voxels=1.2, plan_share=0.6),
+    _Stage(node_mm=7, passes=4, stiffness=0.12, window_voxels=2.0, plan_share=1.0),
 )
 
 
@@ -60,9 +61,10 @@ def register_demons(cbct: Scan, plan: Scan, matrix: Array, rigid_similarity: flo
 
     The less alike the scans are after rigid alignment, the more a view of soft tissue alone counts.
     """
+    levels = [*cbct.levels[:-1], cbct.finest.resized(_FINEST_MM)]
     views = [
         [_View(fixed, moving, stage.window_voxels, floor_hu=30, noise=0.05)]
-        for stage, fixed, moving in zip(_STAGES, cbct.levels, plan.levels, strict=True)
+        for stage, fixed, moving in zip(_STAGES, levels, plan.levels, strict=True)
     ]
     weight = float(np.interp(rigid_similarity, (0.4, 0.75), (2, 0)))
     near = Transform(np.linalg.inv(matrix)).reach(cbct.finest.grid, plan.finest.grid, _MOTION_MM)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from couchside.geometry import Grid
 from couchside.registration.transform import jacobian
-from couchside.tensors import Image, gradient, separable, tensor
+from couchside.tensors import Image, separable, tensor
 
 _BENDING_MM = 10.0
-_ITERATIONS = 8
+_ITERATIONS = 6
 MIN_JACOBIAN = 0.15
 
 
@@ -33,9 +33,11 @@ class Elastic:
         self.spectrum = stiffness * (squared + (_BENDING_MM * squared) ** 2) + 1e-7
 
     def _strain_force(self, field: Tensor, bone: Tensor) -> Tensor:
-        slopes = gradient(field, self.nodes.spacing_mm)
-        x, y, z = (slopes + slopes.transpose(0, 1)).mul_(bone)
         along_z, along_y, along_x = self.slopes
+        slopes = torch.stack(
+            [field @ along_x.T, along_y @ field, (along_z @ field.flatten(-2)).view_as(field)]
+        )
+        x, y, z = (slopes + slopes.transpose(0, 1)).mul_(bone)
         return x @ along_x + along_y.T @ y + (along_z.T @ z.flatten(-2)).view_as(field)
 
     def step(self, field: Tensor, force: Tensor, curvature: Tensor, bone: Tensor) -> Tensor:
@@ -50,7 +52,9 @@ class Elastic:
         energy = (residual * direction).sum()
         for _ in range(_ITERATIONS):
             trial = separable(direction, self.from_waves)
-            response = (curvature * trial).sum(1) + self._strain_force(trial, bone)
+            response = self._strain_force(trial, bone)
+            for column, part in zip(curvature, trial, strict=True):  # it is symmetric
+                response.addcmul_(column, part)
             response = separable(response, self.to_waves).addcmul_(self.spectrum, direction)
             length = energy / (direction * response).sum().clamp_min(1e-20)
             update.addcmul_(direction, length)

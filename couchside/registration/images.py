@@ -1,5 +1,6 @@
 """Bring a scan into the form that registration works on."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from couchside.errors import RegistrationError
 from couchside.geometry import AIR_HU, Array, Box, Grid, Volume, bounding_box
 from couchside.registration.field_of_view import FieldOfView, find_field_of_view
-from couchside.tensors import Image, map_points, resampler, separable
+from couchside.tensors import Image, map_points, resampler
 
 WORKING_MM = 2.0
 LEVELS_MM = (8.0, 4.0, WORKING_MM)
@@ -39,11 +40,16 @@ class Level:
     def crop(self, box: Box) -> "Level":
         return Level(self.hu.crop(box), self.valid[box])
 
+    def resized(self, mm: float) -> "Level":
+        grid = self.grid.with_spacing(mm)
+        return Level(self.hu.resize(grid), Image(self.valid, self.grid).resize(grid).data.gt_(0.7))
+
     def halved(self, outside: float = AIR_HU) -> "Level":
         grid = self.grid.with_spacing(2 * self.mm)
         weights = resampler(self.grid, grid, self.hu.device, 0.9 * self.mm)
-        total, share = separable(self.hu.data * self.valid, weights), separable(self.valid, weights)
-        hu = torch.where(share > 0.02, total / share.clamp_min(0.02), outside)
+        total = _shrink(map(torch.mul, _slabs(self.hu.data), _slabs(self.valid)), weights)
+        share = _shrink(_slabs(self.valid), weights).clamp_min_(0.02)
+        hu = torch.where(share > 0.02, total.div_(share), outside)
         return Level(Image(hu, grid), (share > 0.7).float())
 
 
@@ -76,16 +82,11 @@ def prepare_scan(volume: Volume, device: torch.device, role: str) -> Scan:
     )
     cropped = volume.grid.crop(box)
     reduced = cropped.with_spacing(WORKING_MM)
-    along_z, along_y, along_x = resampler(cropped, reduced, device)
-    # A few slices at a time stay in the cache, and the whole scan is never held as floats.
-    slabs = torch.from_numpy(volume.array[box]).split(max(_SLAB_VOXELS // int(cropped.size[:2].prod()), 1))
-    bands_y, bands_x = _bands(along_y), _bands(along_x)
-    planes = []
-    for slab in slabs:
-        slab = slab.to(device).float().clamp_(AIR_HU, _MAX_HU)
-        slab = torch.cat([weights @ slab[:, span] for weights, span in bands_y], dim=1)
-        planes.append(torch.cat([slab[..., span] @ weights.T for weights, span in bands_x], dim=2))
-    hu = Image((along_z @ torch.cat(planes).flatten(1)).view(reduced.shape), reduced)
+    slabs = (
+        slab.to(device).float().clamp_(AIR_HU, _MAX_HU)
+        for slab in _slabs(torch.from_numpy(volume.array[box]))
+    )
+    hu = Image(_shrink(slabs, resampler(cropped, reduced, device)), reduced)
     valid = Image(field_of_view.shrunk(_RIM_MM).depth_on(reduced, device).gt_(0), reduced)
     upright = Grid.spanning(*reduced.bounds, WORKING_MM)
     levels = [Level(hu.on(upright), valid.on(upright, outside=0).data.ge_(0.5))]
@@ -94,7 +95,23 @@ def prepare_scan(volume: Volume, device: torch.device, role: str) -> Scan:
     return Scan(tuple(levels), field_of_view)
 
 
-def _bands(matrix: Tensor, rows: int = 48) -> list[tuple[Tensor, slice]]:
+def _slabs(data: Tensor) -> tuple[Tensor, ...]:
+    """A few slices at a time stay in the cache, and a whole scan is never held as floats."""
+    return data.split(max(_SLAB_VOXELS // data[0].numel(), 1))
+
+
+def _shrink(slabs: Iterable[Tensor], matrices: list[Tensor]) -> Tensor:
+    """Do what `separable` does, for volumes so large that skipping the matrices' zeros pays."""
+    bands_z, bands_y, bands_x = map(_bands, matrices)
+    planes = []
+    for slab in slabs:
+        slab = torch.cat([weights @ slab[:, span] for weights, span in bands_y], dim=1)
+        planes.append(torch.cat([slab[..., span] @ weights.T for weights, span in bands_x], dim=2))
+    stack = torch.cat(planes)
+    return torch.cat([torch.tensordot(weights, stack[span], 1) for weights, span in bands_z])
+
+
+def _bands(matrix: Tensor, rows: int = 32) -> list[tuple[Tensor, slice]]:
     """Split a resampling matrix, which is mostly zeros, into blocks and the inputs that each reads."""
     blocks = matrix.split(rows)
     spans = (bounding_box(block.cpu().numpy() != 0)[1] for block in blocks)
