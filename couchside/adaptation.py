@@ -56,7 +56,8 @@ def adapt(
     models = _warm_models(choose_device(device))
     seconds: dict[str, float] = {}
     with timed(seconds, "read"):
-        source, cbct = (read_plan(read_folder(Path(plan_dir))), read_cbct(read_folder(Path(cbct_dir))))
+        source = read_plan(read_folder(Path(plan_dir)))
+        cbct = read_cbct(read_folder(Path(cbct_dir)))
     reasons = plan_reasons(source.header, source.ct.headers)
     plan = prepare_plan(source.ct.volume, source.structures, models.device, seconds)
     return adapt_series(plan, source.ct.headers[0], cbct, models, options, seconds, reasons)

@@ -133,5 +133,7 @@ def test_settings_survive_the_environment_and_guard_the_port(monkeypatch):
 
 def test_the_compute_path_needs_only_torch_numpy_and_scipy():
     absent = ["pydicom", "contourpy", "safetensors", "SimpleITK", "pydantic", "click", "matplotlib"]
-    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import couchside.pipeline"
+    code = (
+        f"import sys; sys.modules.update(dict.fromkeys({absent})); import couchside.pipeline, benchmarks.gpu"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr == ""

@@ -12,8 +12,9 @@ import couchside
 from couchside.dicom.inputs import read_cbct, read_folder
 from couchside.geometry import Grid, Volume
 from couchside.registration.transform import Transform, jacobian, rigid_matrix
-from couchside.simulation.course import POSITIONS, Course, ct_files, save_files, scanner_grid
+from couchside.simulation.course import Course, ct_files, save_files
 from couchside.simulation.motion import smooth_noise
+from couchside.simulation.scanner import POSITIONS, scanner_grid
 from couchside.tensors import Image
 from tests.helpers import CPU, dataset_of
 

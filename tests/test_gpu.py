@@ -1,9 +1,9 @@
-"""CUDA and CuPy give what the CPU gives. `benchmarks/gpu.sh` runs these."""
+"""CUDA and CuPy give what the CPU gives."""
 
-import numpy as np
 import pytest
 import torch
 
+from benchmarks.gpu import disagreements
 from couchside import pipeline
 from couchside.bundle import load_models
 from couchside.morphology import label
@@ -31,8 +31,4 @@ def test_whole_job_matches_the_cpu(course, fraction, plan, models, method):
     on_gpu = prepare_plan(course.ct, course.structures, cuda, {})
     here = pipeline.run(plan, fraction.volume, models, Options(method=method), {}).report
     there = pipeline.run(on_gpu, fraction.volume, load_models(cuda), Options(method=method), {}).report
-    assert there.device == "cuda" and there.status == here.status
-    np.testing.assert_allclose(there.registration.cbct_to_plan, here.registration.cbct_to_plan, atol=0.1)
-    for name, entry in here.structures.items():
-        assert there.structures[name].volume_cc == pytest.approx(entry.volume_cc, rel=0.01)
-        assert there.structures[name].predicted_dice == pytest.approx(entry.predicted_dice, abs=0.01)
+    assert there.device == "cuda" and disagreements(here, there) == []

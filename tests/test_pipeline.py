@@ -17,8 +17,7 @@ from couchside.geometry import Grid, Volume
 from couchside.plan import prepare_plan
 from couchside.plan_file import dump_plan, load_plan
 from couchside.report import Options
-from couchside.simulation.course import scanner_grid
-from couchside.simulation.scanner import cone_beam_ct
+from couchside.simulation.scanner import cone_beam_ct, scanner_grid
 from couchside.structures import Structure
 from couchside.tensors import grid_points
 from tests.helpers import CPU, circle, true_dice
@@ -189,9 +188,13 @@ def test_a_low_invalid_or_missing_score_flags_organs_and_targets_only(plan, frac
     assert set(result.contours) == set(plan.shapes)
 
 
-def test_a_plan_with_no_known_organ_is_flagged(course, fraction, models):
-    plan = prepare_plan(course.ct, [s for s in course.structures if s.name == "Body"], CPU, {})
-    assert says(adapt(plan, fraction.volume, models), "does not look like a head and neck")
+def test_a_plan_with_no_organ_of_the_head_is_flagged_and_not_refined(course, fraction, models):
+    plan = prepare_plan(
+        course.ct, [s for s in course.structures if s.name in ("Body", "SpinalCord")], CPU, {}
+    )
+    result = adapt(plan, fraction.volume, models)
+    assert says(result, "does not look like a head and neck")
+    assert result.report.structures["SpinalCord"].rule == "deform"
 
 
 def test_a_stored_plan_gives_the_same_result(plan, fraction, models, outcome):

@@ -1,6 +1,7 @@
 """Write structures as an RTSTRUCT on a scan's own planes."""
 
 import io
+import struct
 from collections.abc import Sequence
 from datetime import datetime
 from importlib.metadata import version
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from pydicom import Dataset, FileMetaDataset, charset, uid
 from pydicom.dataelem import RawDataElement
-from pydicom.tag import Tag
+from pydicom.tag import ItemTag, Tag
 
 from couchside.dicom.objects import CONTOUR_DATA, OUR_MODEL, text
 from couchside.dicom.series import Series
@@ -99,10 +100,12 @@ def write_structures(structures: Sequence[Structure], scan: Series, label: str, 
             )
         )
         drawing = _item(ReferencedROINumber=number, ROIDisplayColor=list(structure.colour))
-        contours = [_contour(loop, "CLOSED_PLANAR", scan, images) for loop in structure.loops]
-        contours += [_contour(point[None], "POINT", scan, images) for point in structure.points]
-        if contours:
-            drawing.ContourSequence = contours
+        contours = [_contour(loop, b"CLOSED_PLANAR", scan) for loop in structure.loops]
+        contours += [_contour(point[None], b"POINT", scan) for point in structure.points]
+        if data := b"".join(contours):
+            tag = Tag("ContourSequence")
+            drawing[tag] = RawDataElement(tag, "SQ", len(data), data, 0, True, True)
+            drawing.set_original_encoding(True, True, charset.default_encoding)  # or pydicom parses it
         dataset.ROIContourSequence.append(drawing)
         dataset.RTROIObservationsSequence.append(
             _item(
@@ -133,14 +136,22 @@ def _character_set(tags: Dataset, words: str) -> Any:
     return "ISO_IR 192"
 
 
-def _contour(points: Array, geometry: str, scan: Series, images: list[Dataset]) -> Dataset:
-    plane = int(np.clip(np.rint(scan.volume.grid.to_index(points[0])[2]), 0, len(images) - 1))
-    item = _item(
-        ContourImageSequence=[images[plane]], ContourGeometricType=geometry, NumberOfContourPoints=len(points)
+def _element(tag: int, value: bytes, padding: bytes = b" ") -> bytes:
+    """Encode an element or an item in implicit VR little endian (PS3.5 7.1.3 and 7.5)."""
+    value += padding * (len(value) % 2)
+    return struct.pack("<HHI", tag >> 16, tag & 0xFFFF, len(value)) + value
+
+
+def _contour(points: Array, geometry: bytes, scan: Series) -> bytes:
+    """Return one item of a contour sequence. pydicom takes seconds over a plan's thousands."""
+    plane = int(np.clip(np.rint(scan.volume.grid.to_index(points[0])[2]), 0, len(scan.headers) - 1))
+    image = _element(0x00081150, uid.CTImageStorage.encode(), b"\0")
+    image += _element(0x00081155, scan.headers[plane].sop_uid.encode(), b"\0")
+    numbers = (b"%.3f\\" * points.size) % tuple(points.ravel().tolist())  # never over 16 characters each
+    parts = (
+        _element(0x30060016, _element(ItemTag, image)),  # ContourImageSequence
+        _element(0x30060042, geometry),  # ContourGeometricType
+        _element(0x30060046, b"%d" % len(points)),  # NumberOfContourPoints
+        _element(CONTOUR_DATA, numbers[:-1]),
     )
-    # As raw bytes, which pydicom writes many times faster, and never over 16 characters a number.
-    data = (("%.3f\\" * points.size) % tuple(points.ravel().tolist()))[:-1].encode()
-    data += b" " * (len(data) % 2)
-    item[CONTOUR_DATA] = RawDataElement(Tag(CONTOUR_DATA), "DS", len(data), data, 0, True, True)
-    item.set_original_encoding(True, True, charset.default_encoding)
-    return item
+    return _element(ItemTag, b"".join(parts))

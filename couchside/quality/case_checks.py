@@ -23,15 +23,13 @@ def site_reason(scans: Comparison, plan: Plan) -> str | None:
     tissue = ((level.hu.data > TISSUE_HU) * level.valid).sum((1, 2)).cpu().numpy()
     seen = level.valid.sum((1, 2)).cpu().numpy()
     # The cone ends are narrow whatever the patient's size.
-    narrowest_cm2 = (
-        np.percentile(tissue[(seen >= 0.8 * seen[tissue.argmax()]) & (tissue >= min(tissue.max(), 1))], 20)
-        * level.mm**2
-        / 100
-    )
+    full = (seen >= 0.8 * seen[tissue.argmax()]) & (tissue >= min(tissue.max(), 1))
+    narrowest_cm2 = np.percentile(tissue[full], 20) * level.mm**2 / 100
+    rules = [plan.rules[name] for name in plan.shapes]
     if narrowest_cm2 > MAX_NECK_CM2:
         why = f"the patient is at least {narrowest_cm2:.0f} cm2 in section"
-    elif not any(plan.rules[name].role is Role.ORGAN for name in plan.shapes):
-        why = "the plan names no head-and-neck organ"
+    elif not any(rule.role is Role.ORGAN and not rule.runs_past for rule in rules):
+        why = "the plan names no organ that lies only there"  # a thorax has a cord and an oesophagus too
     else:
         return None
     return f"This does not look like a head and neck ({why}), and the models know no other site."

@@ -12,7 +12,7 @@ from couchside.geometry import Array, Box, Grid, make_affine
 from couchside.tensors import Image, gradient, grid_points, map_points
 
 _INVERSE_MM = 8.0
-_PULL_MM = 3.0
+_PULL_MM = 4.0
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,37 +10,22 @@ import numpy as np
 import pydicom
 from pydicom import Dataset, uid
 from pydicom.valuerep import DSfloat
-from scipy.spatial.transform import Rotation
 
 from couchside.dicom.objects import read_object
 from couchside.dicom.series import read_series
 from couchside.dicom.write_structures import encode, write_structures
-from couchside.geometry import AIR_HU, Grid, Volume, make_affine
+from couchside.geometry import AIR_HU, Volume
 from couchside.registration.transform import Transform
 from couchside.simulation.motion import daily_motion
 from couchside.simulation.patient import Patient
-from couchside.simulation.scanner import cone_beam_ct, planning_ct
+from couchside.simulation.scanner import cone_beam_ct, planning_ct, scanner_grid
 from couchside.structures import Structure
 
-POSITIONS = {"HFS": (1, 1, 1), "HFP": (-1, -1, 1), "FFS": (-1, 1, -1), "FFP": (1, -1, -1)}
 _TYPES = {"GTV": "GTV", "CTV": "CTV", "PTV": "PTV", "Bod": "EXTERNAL"}
 _COLOURS = (
     *((0, 220, 255), (255, 160, 0), (120, 255, 120), (255, 130, 220), (255, 255, 90), (150, 150, 255)),
     *((0, 255, 200), (200, 160, 110), (40, 110, 255), (255, 50, 50), (255, 120, 90), (210, 70, 140)),
 )
-
-
-def scanner_grid(
-    centre: Sequence[float],
-    size: Sequence[int],
-    spacing_mm: Sequence[float],
-    position: str = "HFS",
-    tilt_degrees: float = 0.0,
-) -> Grid:
-    """Return a scan's grid for a patient position, with a couch angle built into its axes."""
-    tilt = Rotation.from_euler("y", tilt_degrees, degrees=True).as_matrix()
-    axes = tilt @ np.diag(np.multiply(POSITIONS[position], spacing_mm))
-    return Grid(tuple(size[::-1]), make_affine(axes, centre - axes @ (np.array(size) - 1) / 2))
 
 
 def ct_files(

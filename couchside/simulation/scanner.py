@@ -1,18 +1,35 @@
 """Image a patient as a planning CT or a CBCT would."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
+from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from couchside.geometry import AIR_HU, Grid, Volume
+from couchside.geometry import AIR_HU, Grid, Volume, make_affine
 from couchside.registration.transform import Transform
 from couchside.simulation.motion import smooth_noise
 from couchside.simulation.patient import Patient
 from couchside.structures import Structure
 from couchside.tensors import Image, grid_points, tensor
 
+POSITIONS = {"HFS": (1, 1, 1), "HFP": (-1, -1, 1), "FFS": (-1, 1, -1), "FFP": (1, -1, -1)}
 _CPU = torch.device("cpu")
 _RENDER_MM = 1.5  # anatomy is drawn no finer than this, and then enlarged
+
+
+def scanner_grid(
+    centre: Sequence[float],
+    size: Sequence[int],
+    spacing_mm: Sequence[float],
+    position: str = "HFS",
+    tilt_degrees: float = 0.0,
+) -> Grid:
+    """Return a scan's grid for a patient position, with a couch angle built into its axes."""
+    tilt = Rotation.from_euler("y", tilt_degrees, degrees=True).as_matrix()
+    axes = tilt @ np.diag(np.multiply(POSITIONS[position], spacing_mm))
+    return Grid(tuple(size[::-1]), make_affine(axes, centre - axes @ (np.array(size) - 1) / 2))
 
 
 def _to_volume(hu: Tensor, grid: Grid) -> Volume:
