@@ -54,7 +54,7 @@ def run_demo(out: Path) -> None:
     click.echo("Simulating a planning CT and two CBCTs of a synthetic head and neck...")
     course = Course(make_phantom(0), "PHANTOM")
     scans = {
-        "The same patient on another day": course.fraction(1),
+        "The same patient on another day": course.fraction(4, artefacts=0.7),
         "Someone else, scanned under the same ID": course.fraction(2, make_phantom(3)),
     }
     delivered: list[bytes] = []

@@ -18,6 +18,8 @@ from db.heartbeats import Service, forget, missing_services
 
 log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 30
+# Torch's threads otherwise spin for long while they wait, on cores that the listener needs too.
+_DEFAULTS = {"GOMP_SPINCOUNT": "3000"}
 
 
 class Supervisor:
@@ -79,7 +81,8 @@ class Supervisor:
         self.children[service] = subprocess.Popen(
             [sys.executable, "-P", "-m", "cli.service", service],
             stdin=subprocess.PIPE,
-            env=inherited | self.settings.to_environment(),
+            stdout=subprocess.DEVNULL,  # only Celery's banners; logs go to stderr
+            env=_DEFAULTS | inherited | self.settings.to_environment(),
             start_new_session=True,
         )
 

@@ -12,7 +12,7 @@ from couchside.quality.evidence import POINT_FEATURES, WHOLE_FEATURES
 from couchside.quality.network import Predictor, dice_of
 from couchside.simulation.phantom import make_phantom
 from couchside.training import __main__ as training
-from couchside.training import cache, predictor
+from couchside.training import predictor
 from couchside.training.openkbp import read_published, split
 from tests.helpers import CPU, SHARED
 
@@ -71,8 +71,9 @@ def test_training_makes_a_bundle_without_the_larynx_and_resumes(tmp_path, monkey
     }
     assert {key.split("/")[1] for key in examples} == {"Parotid_L"}
     assert first.refiner.head.weight.abs().max() > 0
-    monkeypatch.setattr(cache, "_make_one", None)  # nothing is simulated twice
+    made = {path: path.stat().st_mtime_ns for path in (tmp_path / "work").glob("*/*")}
     assert train(3).name == first.name != train(5).name
+    assert made == {path: path.stat().st_mtime_ns for path in (tmp_path / "work").glob("*/*")}
 
 
 def test_calibration_gives_90_percent_coverage_on_fresh_examples():
