@@ -57,8 +57,9 @@ def read_published(folder: Path) -> dict[str, Array]:
     # Above and below a slab, many scans keep only the voxels inside contours, which gives the labels away.
     unlabelled = (hu > AIR_HU / 2) & ~np.any([np.zeros(hu.shape, bool), *masks.values()], axis=0)
     (slab,) = bounding_box(unlabelled.sum((1, 2)) * spacing[1:].prod() > _SLAB_MM2)
-    box = (slab, *bounding_box((hu[slab] > AIR_HU).any(0), margin=2))
-    return {"ct": hu[box].astype(np.int16), "spacing": spacing} | {name: m[box] for name, m in masks.items()}
+    box = (slab, *bounding_box(hu[slab] > AIR_HU, margin=2)[1:])
+    cut = {name: mask[box] for name, mask in masks.items()}
+    return {"ct": hu[box].astype(np.int16), "spacing": spacing, **cut}
 
 
 def load_patient(path: Path, leave_out: tuple[str, ...] = ()) -> Patient:
