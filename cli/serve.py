@@ -1,0 +1,42 @@
+"""The commands that run the services."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cli.options import FOLDER, data_option, device_option
+
+
+@click.command(epilog="Example: couchside serve --send-to TPS@planning.example:104")
+@data_option
+@click.option("--dicom-port", type=int, help="[default: 11112]")
+@click.option("--http-port", type=int, help="[default: 8080]")
+@click.option("--send-to", metavar="AET@HOST:PORT", help="Where results that pass are sent.")
+@click.option("--database-url", metavar="URL", help="postgresql://...  [default: SQLite in the data folder]")
+@click.option("--broker-url", metavar="URL", help="redis://...  [default: files in the data folder]")
+@device_option
+def serve(**overrides: Any) -> None:
+    """Run the DICOM listener, the workers and the health routes.
+
+    Every setting can also be given as a COUCHSIDE_* environment variable.
+    """
+    from cli import supervisor
+    from couchside.settings import load_settings
+
+    supervisor.serve(load_settings(**overrides))
+
+
+@click.command()
+@click.option(
+    "--out",
+    type=FOLDER,
+    default="couchside-demo",
+    show_default=True,
+    help="The folder for the picture and the RTSTRUCT.",
+)
+def demo(out: Path) -> None:
+    """Send a phantom's plan, a good CBCT and a bad one through the real services."""
+    from cli.demo import run_demo
+
+    run_demo(out)
