@@ -1,40 +1,33 @@
 """The whole job: DICOM in, and an RTSTRUCT with its report out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from datetime import datetime
 from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from pydicom.uid import generate_uid
 
 from couchside import pipeline
 from couchside.bundle import Models, load_models
-from couchside.contours.trace import trace
-from couchside.dicom.inputs import plan_reasons, read_cbct, read_folder, read_plan
-from couchside.dicom.objects import Header
-from couchside.dicom.series import Series
+from couchside.contours.trace import trace_on
+from couchside.dicom.inputs import PlanInput, match_reasons, plan_reasons, read_cbct, read_folder, read_plan
+from couchside.dicom.objects import Header, Kind
+from couchside.dicom.read_registration import couch_match
+from couchside.dicom.series import Series, loaded
+from couchside.dicom.write_registration import RegistrationWriter
 from couchside.dicom.write_structures import scan_time, write_structures
 from couchside.errors import RegistrationError
+from couchside.geometry import Array
 from couchside.plan import Plan, prepare_plan
-from couchside.report import SCORE_NOTICE, Options, Report, StructureReport, timed
+from couchside.report import SCORE_NOTICE, Options, StructureReport, timed
+from couchside.result import Adaptation
 from couchside.tensors import choose_device
 
 _warm_models = cache(load_models)
-
-
-@dataclass(frozen=True)
-class Adaptation:
-    report: Report
-    rtstruct: bytes
-    """A whole DICOM file."""
-
-    def save(self, folder: str | PathLike[str]) -> None:
-        """Write `RS.dcm` and `report.json`."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, "RS.dcm").write_bytes(self.rtstruct)
-        Path(folder, "report.json").write_text(self.report.to_json(), "utf-8")
 
 
 def adapt(
@@ -48,19 +41,36 @@ def adapt(
 ) -> Adaptation:
     """Adapt a plan's contours to a CBCT. The models stay loaded between calls.
 
-    `plan_dir` holds the planning CT and its structure set, and `cbct_dir` one CT series. The device
-    is the GPU if there is one. Raises a `CouchsideError` that names the cause if no contours can be
+    `plan_dir` holds the planning CT and its structure set, and `cbct_dir` the CBCT; each is a folder
+    or a zip. The device is the GPU if there is one.
+
+    Raises a `CouchsideError` that names the cause if no contours can be
     made; doubtful contours are returned, with `report.status == "needs_review"`.
     """
     options = Options(registration, refine, method)
     models = _warm_models(choose_device(device))
     seconds: dict[str, float] = {}
     with timed(seconds, "read"):
-        source = read_plan(read_folder(Path(plan_dir)))
-        cbct = read_cbct(read_folder(Path(cbct_dir)))
-    reasons = plan_reasons(source.header, source.ct.headers)
+        source, cbct, start, reasons = _read(Path(plan_dir), Path(cbct_dir))
     plan = prepare_plan(source.ct.volume, source.structures, models.device, seconds)
-    return adapt_series(plan, source.ct.headers[0], cbct, models, options, seconds, reasons)
+    slices = source.ct.headers
+    return adapt_series(
+        plan, slices[0], cbct, models, options, seconds, reasons, start=start, plan_slices=slices
+    )
+
+
+def _read(plan_dir: Path, cbct_dir: Path) -> tuple[PlanInput, Series, Array | None, list[str]]:
+    """Return the plan, the CBCT, the couch match, and the reasons for review that the files give."""
+    planned = read_folder(plan_dir)
+    scanned = planned if cbct_dir == plan_dir else read_folder(cbct_dir)
+    cbct = read_cbct(scanned)
+    today = cbct.headers[0]
+    objects = [*planned, *(p for p in scanned if p[1].kind in (Kind.TREATMENT_PLAN, Kind.REGISTRATION))]
+    source = read_plan(objects, today)
+    first = source.ct.headers[0]
+    start = couch_match((loaded(s) for s, h in objects if h.kind is Kind.REGISTRATION), today, first)
+    reasons = plan_reasons(source.header, source.ct.headers) + match_reasons(objects, today, first)
+    return source, cbct, start, reasons
 
 
 def adapt_series(
@@ -72,13 +82,17 @@ def adapt_series(
     seconds: dict[str, float],
     reasons: Sequence[str],
     revision: int = 1,
+    start: Array | None = None,
+    plan_slices: Sequence[Header] = (),
 ) -> Adaptation:
     """Adapt a prepared plan. `reasons` are those for review that the inputs have already given.
 
-    A `revision` above 1 shows in the label, to tell this set from one that was sent before.
+    A `revision` above 1 shows in the label, to tell this set from one that was sent before. `start`
+    is a known CBCT-to-plan matrix. `plan_slices` are all the planning CT's, for the REGs to list.
     """
     today = cbct.headers[0]
-    start = np.eye(4) if today.frame_uid == plan_slice.frame_uid else None
+    if start is None and today.frame_uid == plan_slice.frame_uid:
+        start = np.eye(4)
     outcome = pipeline.run(plan, cbct.volume, models, options, seconds, start)
     report = outcome.report
     if not outcome.contours:
@@ -90,11 +104,14 @@ def adapt_series(
         report.reasons.insert(0, f"The CBCT and the plan differ in {conflict}.")
 
     with timed(seconds, "write"):
-        structures = []
+        structures, shapes = [], {}
         for planned in plan.structures:
             entry, contour = report.structures[planned.name], outcome.contours.get(planned.name)
             if entry.exported_as is not None:
-                loops = trace(contour.shown.distance.numpy(), contour.shown.distance.grid) if contour else []
+                loops = []
+                if contour:
+                    shape = shapes[entry.exported_as] = contour.shown
+                    loops = trace_on(shape.distance.numpy(), shape.distance.grid, cbct.volume.grid)
                 points = outcome.points.get(planned.name, [])
                 structures.append(
                     replace(
@@ -107,12 +124,13 @@ def adapt_series(
                 )
         when = scan_time(cbct.tags)
         status = "REVIEW" if report.reasons else f"AUTO{min(revision, 99)}" if revision > 1 else "AUTO"
-        label = f"{when[4:8]} {when[8:]} {status}"
+        label = " ".join(filter(None, [when[4:8], when[8:], status]))
         description = " ".join(
             ["Made by Couchside, which is research software.", SCORE_NOTICE, *report.reasons]
         )
-        rtstruct = write_structures(structures, cbct, " ".join(label.split()), description)
-    return Adaptation(report, rtstruct)
+        rtstruct = write_structures(structures, cbct, label, description)
+    writer = RegistrationWriter(cbct, plan_slices or [plan_slice], label, generate_uid(None), datetime.now())
+    return Adaptation(report, rtstruct, shapes, outcome.registration.transform, writer)
 
 
 def _summary(entry: StructureReport) -> str:

@@ -28,8 +28,7 @@ def test_a_gap_is_named():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"ImagePositionPatient": [0, 0, 8.6]}, "unevenly spaced"),
-        ({"ImagePositionPatient": [3, 0, 8]}, "unevenly spaced"),
+        ({"ImagePositionPatient": [3, 0, 8]}, "shifted sideways"),
         ({"ImagePositionPatient": [0, 0, 6]}, "same position"),
         ({"PixelSpacing": [1, 1]}, "differ in size"),
         ({"PatientID": "P2"}, "different patients"),

@@ -10,6 +10,7 @@ from torch import Tensor
 from couchside.contours.trace import unbend
 from couchside.errors import InputError
 from couchside.geometry import Array, Grid
+from couchside.planes import UnevenGrid, height_of, locate, nearest_slice, slice_at
 from couchside.tensors import Image, map_points, tensor
 
 FAR_MM = 6.0
@@ -18,7 +19,8 @@ FAR_MM = 6.0
 _PIXEL_MM = (0.1, 2.0)
 _MAX_VOXELS = 12e6
 _MAX_REACH_PIXELS = 6
-_MAX_OFF_PLANE = 0.5  # slices, from one side of a loop to the other
+_MAX_OUTLINE_PIXELS = 3_000_000
+_UNEVEN_SPLIT = 5  # planes to the thinnest slice, where a structure spans slices of several spacings
 _PIECE_PIXELS = 3
 _CHUNK = 2048
 _INTERIOR_POINTS = 3000
@@ -71,54 +73,74 @@ def signed_distance(loops: list[Array], scan: Grid, device: torch.device) -> Sha
     """
     if not loops:
         return None
-    edges, planes = _edges(list({loop.tobytes(): loop for loop in loops}.values()), scan)
+    edges, planes, areas = _edges(loops, scan)
     if not len(edges):
         return None
     low, high = edges.min((0, 1)), edges.max((0, 1))
     drawn = np.unique(planes)
     first, slices = drawn[0] - 2, drawn[-1] - drawn[0] + 5
-    pixel = _pixel_mm(edges, planes - first, high - low, slices)
+    start, step, depth = _layers(scan, first, slices)
+    pixel = _pixel_mm(edges, planes - first, high - low, depth)
     reach = min(FAR_MM / pixel, _MAX_REACH_PIXELS)
     margin = (np.ceil(reach) + _PIECE_PIXELS + 2) * pixel
     size = np.ceil((high - low + 2 * margin) / pixel) + 1
     # The odd offset keeps edges that were drawn along pixel rows off our sample points.
     origin = low - margin + 0.0137 * pixel
     spacing = scan.spacing_mm[:2]
-    grid = scan.part([*origin / spacing, first], [*size, slices], [*pixel / spacing, 1])
+    grid = scan.part([*origin / spacing, start], [*size, depth], [*pixel / spacing, step])
 
-    edges, planes = (edges - origin) / pixel, planes - first
-    distance = _distance(edges, planes, grid.shape, reach, device) * pixel
-    distance = torch.where(_inside(edges, planes, grid.shape, device), -distance, distance)
+    edges, planes, shape = (edges - origin) / pixel, planes - first, (slices, *grid.shape[1:])
+    distance = _distance(edges, planes, shape, reach, device) * pixel
+    distance = torch.where(_inside(edges, planes, shape, device), -distance, distance)
     unbend(distance)
     notes = _fill_between(distance, drawn - first)
+    if depth != slices:
+        at = tensor(slice_at(scan, start + step * np.arange(depth)) - first, device).clamp(0, slices - 1)
+        below = at.long().clamp_max(slices - 2)
+        distance = torch.lerp(distance[below], distance[below + 1], (at - below)[:, None, None])
+    if tiny := np.count_nonzero(areas < pixel**2):
+        notes += (f"contours under {pixel**2:.2g} square mm may be lost: {tiny}",)
     return Shape(Image(distance, grid), notes) if distance.min() < 0 else None
 
 
-def _edges(loops: list[Array], scan: Grid) -> tuple[Array, Array]:
-    """Return each edge's ends in mm within its plane, with shape (n, 2, 2), and its slice."""
+def _layers(scan: Grid, first: int, slices: int) -> tuple[float, float, int]:
+    """Return even planes for a run of the scan's slices: their start and step in z indices, and count."""
+    if not isinstance(scan, UnevenGrid):
+        return first, 1, slices
+    heights = height_of(scan, first + np.arange(slices))
+    steps = np.diff(heights)
+    if np.abs(heights - np.linspace(heights[0], heights[-1], slices)).max() < 0.02 * steps.min():
+        return heights[0], steps.mean(), slices
+    step = max(steps.min() / _UNEVEN_SPLIT, steps.mean() / (2 * _UNEVEN_SPLIT))
+    return heights[0], step, int(steps.sum() / step) + 2
+
+
+def _edges(loops: list[Array], scan: Grid) -> tuple[Array, Array, Array]:
+    """Return each edge's ends in mm within its plane, shaped (n, 2, 2), its slice, and each loop's area."""
+    at, faults = locate(loops, scan)
+    if fault := max(faults):
+        raise InputError(f"its contours {fault}")
     counts = np.array([len(loop) for loop in loops])
     starts = np.cumsum(counts) - counts
-    index = scan.to_index(np.concatenate(loops))
-    lowest, highest = (f.reduceat(index[:, 2], starts) for f in (np.minimum, np.maximum))
-    if (highest - lowest).max() > _MAX_OFF_PLANE:
-        raise InputError("its contours do not lie in the planes of the planning CT")
-    if np.abs((index - scan.size / 2) * scan.spacing_mm).max() > 2500:
-        raise InputError("its contours lie metres away from the planning CT")
-    planes = np.repeat(np.floor((lowest + highest) / 2 + 0.5).astype(int), counts)
-    following = np.arange(1, len(index) + 1)
+    planes = np.repeat(nearest_slice(at), counts)
+    following = np.arange(1, len(planes) + 1)
     following[starts + counts - 1] = starts
-    xy = index[:, :2] * scan.spacing_mm[:2]
+    xy = scan.to_index(np.concatenate(loops))[:, :2] * scan.spacing_mm[:2]
     edges = np.stack([xy, xy[following]], axis=1)
+    areas = np.abs(np.add.reduceat(xy[:, 0] * edges[:, 1, 1] - xy[:, 1] * edges[:, 1, 0], starts)) / 2
     # An edge drawn twice, as in a keyhole's channel, is no border. Twins share a midpoint and a
     # length; this hash of the two finds them with one sort.
     middle, span = (np.rint(v * 1e3).astype(np.int64) for v in (edges.sum(1), np.abs(xy - edges[:, 1])))
     key = planes.astype(np.int64)
     for column in (*middle.T, *span.T):
         key = key * 1_000_003 + column
-    _, one, times = np.unique(key, return_index=True, return_counts=True)
-    keep = np.sort(one[times % 2 == 1])
-    keep = keep[span[keep].any(axis=1)]
-    return edges[keep], planes[keep]
+    # A whole loop drawn twice, from any point and in either direction, counts once.
+    real = span.any(axis=1)
+    _, originals = np.unique(np.add.reduceat((key ^ key >> 29) * key * real, starts), return_index=True)
+    real &= np.repeat(np.isin(np.arange(len(loops)), originals), counts)
+    _, one, times = np.unique(key[real], return_index=True, return_counts=True)
+    keep = np.flatnonzero(real)[np.sort(one[times % 2 == 1])]
+    return edges[keep], planes[keep], areas[originals]
 
 
 def _pixel_mm(edges: Array, planes: Array, extent: Array, slices: int) -> float:
@@ -134,6 +156,8 @@ def _pixel_mm(edges: Array, planes: Array, extent: Array, slices: int) -> float:
 
 def _repeat(counts: Array) -> tuple[Array, Array]:
     """Return, for counts (2, 3), the owners (0, 0, 1, 1, 1) and their ranks (0, 1, 0, 1, 2)."""
+    if counts.sum() > _MAX_OUTLINE_PIXELS:
+        raise InputError("its outline is far longer than any anatomy's")
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
@@ -186,8 +210,8 @@ def _distance(
 def _fill_between(distance: Tensor, drawn: Array) -> tuple[str, ...]:
     """Bridge a structure drawn on every second or third slice, and cap every other end."""
     gaps = np.diff(drawn)
-    step = int(np.median(gaps)) if len(gaps) > 1 else 1
-    sparse = step in (2, 3)
+    sparse = len(gaps) > 1 and 2 * np.isin(gaps, (2, 3)).sum() > len(gaps)
+    step = 3 if np.count_nonzero(gaps == 3) >= min(2, np.count_nonzero(gaps == 2)) and 3 in gaps else 2
     empty = np.ones(len(distance), bool)
     empty[drawn] = False
     for below, gap in zip(drawn[:-1].tolist(), gaps.tolist(), strict=True):

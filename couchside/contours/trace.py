@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from couchside.geometry import Array, Grid
+from couchside.planes import UnevenGrid
 
 
 def unbend(distance: Any) -> None:
@@ -30,4 +31,17 @@ def trace(distance: Array, grid: Grid) -> list[Array]:
         for line in map(np.asarray, lines):
             if len(line) > 3:  # the first point is repeated at the end
                 loops.append(grid.to_lps(np.c_[line[:-1] - 1, np.full(len(line) - 1, plane)]))
+    return loops
+
+
+def trace_on(distance: Array, grid: Grid, scan: Grid) -> list[Array]:
+    """Return the loops on a scan's own slices. `grid` must have the planes of the scan's grid."""
+    if not isinstance(scan, UnevenGrid):
+        return trace(distance, grid)
+    loops, last = [], len(distance) - 1
+    for z in scan.heights - scan.to_index(grid.affine[:3, 3])[2]:
+        if -0.5 <= z <= last + 0.5:
+            below, share = divmod(min(max(z, 0), last), 1)
+            plane = (1 - share) * distance[int(below)] + share * distance[min(int(below) + 1, last)]
+            loops += trace(plane[None], grid.part([0, 0, z], [*grid.size[:2], 1]))
     return loops

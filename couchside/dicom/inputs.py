@@ -1,19 +1,29 @@
-"""Read a plan or a CBCT from files."""
+"""Pick a plan and a CBCT out of DICOM objects, and read them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from pydicom import Dataset
-from pydicom.misc import is_dicom
-
-from couchside.dicom.objects import Header, Kind, read_object
+from couchside.dicom.folders import read_folder, walk
+from couchside.dicom.objects import Header, Kind
+from couchside.dicom.read_registration import concerns
 from couchside.dicom.read_structures import read_structures
-from couchside.dicom.series import Series, missing_listed_slices, read_series
+from couchside.dicom.series import Objects, Series, loaded, missing_listed_slices, read_series
 from couchside.errors import IncompleteSeriesError, InputError
+from couchside.planes import on_planes
 from couchside.structures import Structure
 
-Objects = Sequence[tuple[Dataset, Header]]
+__all__ = [
+    "Objects",
+    "PlanInput",
+    "belongs_to",
+    "match_reasons",
+    "plan_reasons",
+    "read_cbct",
+    "read_folder",
+    "read_plan",
+    "require_listed_slices",
+    "walk",
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,21 +32,6 @@ class PlanInput:
     structures: list[Structure]
     header: Header
     """The structure set's."""
-
-
-def read_folder(folder: Path) -> Objects:
-    """Read every DICOM object under a folder. Other files are passed over; a damaged one is not."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder")
-    objects = []
-    for path in sorted(folder.rglob("*")):
-        if path.is_file() and path.name.upper() != "DICOMDIR" and not path.name.startswith("._"):
-            try:
-                objects.append(read_object(path))
-            except InputError as error:
-                if is_dicom(path) or path.suffix.lower() == ".dcm":
-                    raise InputError(f"{path}: {error}") from error
-    return objects
 
 
 def belongs_to(structure_set: Header, ct_slice: Header) -> bool:
@@ -66,28 +61,97 @@ def require_listed_slices(slices: Sequence[Header], structure_sets: Iterable[Hea
     return 0 in counts
 
 
-def _one_series(objects: Objects, role: str) -> Series:
-    slices = [pair for pair in objects if pair[1].kind is Kind.CT]
-    if (count := len({header.series_uid for _, header in slices})) != 1:
-        raise InputError(f"the {role} needs exactly one CT series, and there are {count}")
+def _of_kind(objects: Objects, kind: Kind) -> list[Header]:
+    return [header for _, header in objects if header.kind is kind]
+
+
+def _prefer(headers: list[Header], *tests: Callable[[Header], bool]) -> list[Header]:
+    """Keep those that pass each test in turn, skipping a test that none passes."""
+    for test in tests:
+        headers = list(filter(test, headers)) or headers
+    return headers
+
+
+def _one_series(objects: Objects, slices: Sequence[Header], role: str) -> Series:
+    series = {header.series_uid for header in slices}
+    if len(series) != 1:
+        raise InputError(f"the {role} needs exactly one CT series, and there are {len(series)}")
     try:
-        return read_series(slices)
+        return read_series([(s, h) for s, h in objects if h.kind is Kind.CT and h.series_uid in series])
     except InputError as error:
         raise type(error)(f"{role}: {error}") from error
 
 
 def read_cbct(objects: Objects) -> Series:
-    series = _one_series(objects, "CBCT")
-    require_listed_slices(series.headers, (h for _, h in objects if h.kind is Kind.STRUCTURES))
+    """Read the only CT series or, beside a planning CT, the only one that shows itself a CBCT."""
+    sets = _of_kind(objects, Kind.STRUCTURES)
+    marked = {uid for header in sets if header.marks_isocentre for uid in header.refers_to}
+    slices = _prefer(_of_kind(objects, Kind.CT), lambda h: h.suggests_cbct or h.series_uid in marked)
+    series = _one_series(objects, slices, "CBCT")
+    require_listed_slices(series.headers, sets)
     return series
 
 
-def read_plan(objects: Objects) -> PlanInput:
-    sets = {h.content: (dataset, h) for dataset, h in objects if h.kind is Kind.STRUCTURES and h.has_volumes}
-    if len(sets) != 1:
-        raise InputError(f"the plan needs exactly one structure set with volumes, and there are {len(sets)}")
-    ((dataset, header),) = sets.values()
-    slices = [pair for pair in objects if pair[1].kind is Kind.CT and belongs_to(header, pair[1])]
+def read_plan(objects: Objects, cbct: Header | None = None) -> PlanInput:
+    """Read a structure set with its CT. Of several, it is the one that the evidence points to."""
+    header = _choose_set(objects, cbct)
+    slices = [each for each in _of_kind(objects, Kind.CT) if belongs_to(header, each)]
     if not slices:
         raise InputError("the CT series that the structure set was drawn on is not there")
-    return PlanInput(_one_series(slices, "planning CT"), read_structures(dataset), header)
+    listed = set(header.slice_uids)
+    slices = _prefer(slices, lambda h: h.sop_uid in listed, lambda h: not h.suggests_cbct)
+    ct = _one_series(objects, slices, "planning CT")
+    dataset = loaded(next(source for source, each in objects if each is header))
+    return PlanInput(ct, [on_planes(each, ct.volume.grid) for each in read_structures(dataset)], header)
+
+
+def _choose_set(objects: Objects, cbct: Header | None) -> Header:
+    drawn = list({h.content: h for h in _of_kind(objects, Kind.STRUCTURES) if h.has_volumes}.values())
+    plans = _of_kind(objects, Kind.TREATMENT_PLAN)
+    treated = {uid for plan in plans if not plan.verification for uid in plan.refers_to}
+    phantoms = {uid for plan in plans if plan.verification for uid in plan.refers_to} - treated
+    sets = [h for h in drawn if not h.ours and h.sop_uid not in phantoms]
+    if drawn and not sets:
+        raise InputError("the only structure sets are Couchside's own results, or a verification phantom's")
+    if cbct:
+        if named := _sets_named(cbct, plans):
+            sets = [h for h in sets if h.sop_uid in named]
+            if not sets:
+                raise InputError("the CBCT's treatment plan refers to a structure set that is not there")
+        frames = _registered_frames(objects, cbct)
+        sets = _prefer(
+            sets,
+            lambda h: cbct.series_uid not in h.refers_to,
+            lambda h: h.frame_uid in frames,
+            lambda h: h.frame_uid == cbct.frame_uid,
+        )
+    sets = _prefer(sets, lambda h: h.sop_uid in treated)
+    if len(sets) != 1:
+        labels = f" ({', '.join(sorted(repr(h.label) for h in sets))})" if sets else ""
+        raise InputError(
+            f"the plan needs exactly one structure set with volumes, and there are {len(sets)}{labels}"
+        )
+    return sets[0]
+
+
+def _sets_named(cbct: Header, plans: Sequence[Header]) -> set[str]:
+    """Return the structure sets of the CBCT's own treatment plan, if that is among the plans."""
+    own = [plan for plan in plans if plan.sop_uid in cbct.refers_to]
+    if cbct.refers_to and not own and (others := {repr(p.label) for p in plans if not p.verification}):
+        raise InputError(
+            f"the CBCT was taken for another treatment plan (RTPLAN) than {' or '.join(sorted(others))}"
+        )
+    return {uid for plan in own for uid in plan.refers_to}
+
+
+def _registered_frames(objects: Objects, cbct: Header) -> set[str]:
+    links = [h.refers_to for h in _of_kind(objects, Kind.REGISTRATION) if concerns(h, cbct)]
+    return {frame for frames in links if cbct.frame_uid in frames for frame in frames} - {cbct.frame_uid}
+
+
+def match_reasons(objects: Objects, cbct: Header, plan: Header) -> list[str]:
+    """Return a reason for review if the registrations tie the CBCT only to other scans than the plan's."""
+    frames = _registered_frames(objects, cbct)
+    if frames and plan.frame_uid not in frames | {cbct.frame_uid}:
+        return ["A registration ties the CBCT to another CT than this plan's."]
+    return []

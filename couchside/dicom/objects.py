@@ -1,26 +1,36 @@
 """Parse one DICOM object, and tell what it is and what it refers to."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
-import pydicom
 from pydicom import Dataset, uid
-from pydicom.dataelem import RawDataElement
-from pydicom.pixels.utils import get_expected_length
 
-from couchside.errors import CouchsideError, InputError
+from couchside.dicom.elements import CONTOUR_DATA, CONTOUR_TYPE, items, raw, readable, required, text, uids
+from couchside.dicom.frames import TRANSFER_SYNTAXES, describe_slices, rescales
+from couchside.dicom.framing import MAX_OBJECT_BYTES, parse, parse_start
+from couchside.dicom.read_structures import frame_of, rois_of
+from couchside.errors import InputError
 
-CONTOUR_DATA = 0x30060050
-MAX_SIDE_PIXELS = 2048
+__all__ = [
+    "MAX_OBJECT_BYTES",
+    "OUR_MODEL",
+    "TRANSFER_SYNTAXES",
+    "Header",
+    "Identity",
+    "Kind",
+    "describe",
+    "read_object",
+    "salvage_series_uid",
+]
+
 OUR_MODEL = "Couchside"
-_UNDEFINED_LENGTH = 0xFFFFFFFF
 _CBCT_MODELS = ("cone-beam", "cone beam", "patient verification", "- pva", "xvi")
+_SCAN_TIMES = (0x00080021, 0x00080022, 0x00080023, 0x0008002A, 0x00080031, 0x00080032, 0x00080033)
 
 
 class Kind(StrEnum):
@@ -31,8 +41,10 @@ class Kind(StrEnum):
     OTHER = "other"
 
 
-_KINDS = {
+_KINDS: dict[str, Kind] = {
     uid.CTImageStorage: Kind.CT,
+    uid.EnhancedCTImageStorage: Kind.CT,
+    uid.LegacyConvertedEnhancedCTImageStorage: Kind.CT,
     uid.RTStructureSetStorage: Kind.STRUCTURES,
     uid.RTPlanStorage: Kind.TREATMENT_PLAN,
     uid.RTIonPlanStorage: Kind.TREATMENT_PLAN,
@@ -73,24 +85,41 @@ class Header:
     series_uid: str
     identity: Identity
     content: str
-    """A digest that is the same for a resend, whatever its transfer syntax."""
+    """A digest of all that we use. A resend keeps it, unless its pixels are compressed another way."""
+    sop_class: str = ""
+    study_uid: str = ""
     frame_uid: str = ""
     model: str = ""
     label: str = ""
+    ours: bool = False
+    """Whether Couchside wrote it."""
+    frames: int = 1
+    """How many slices a CT object holds."""
     size: list[int] = field(default_factory=list)
     """A slice's columns and rows."""
-    plane: list[float] = field(default_factory=list)
-    """A slice's position (3), row and column directions (6) and spacing along them (2)."""
+    axes: list[float] = field(default_factory=list)
+    """A slice's row and column directions (6), and its spacing along them (2)."""
+    slices: list[list[float]] = field(default_factory=list)
+    """Each slice's position (3), thickness and instance number. The last two are 0 if unknown."""
     refers_to: list[str] = field(default_factory=list)
     """A slice's plans, a structure set's series, a plan's structure sets, a registration's frames."""
+    series_uids: list[str] = field(default_factory=list)
+    """The series that a registration names."""
     slice_uids: list[str] = field(default_factory=list)
     """The slices that a structure set lists."""
     has_volumes: bool = False
     marks_isocentre: bool = False
+    verification: bool = False
+    """Whether a treatment plan is for a measurement on a phantom."""
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Header":
         return replace(cls(**values), kind=Kind(values["kind"]), identity=Identity(**values["identity"]))
+
+    @property
+    def plane(self) -> list[float]:
+        """The position of a CT object's first slice (3), and then its `axes`."""
+        return self.slices[0][:3] + self.axes
 
     @property
     def suggests_cbct(self) -> bool:
@@ -98,158 +127,131 @@ class Header:
         return bool(self.refers_to) or any(hint in self.model.casefold() for hint in _CBCT_MODELS)
 
 
-@contextmanager
-def readable(what: str) -> Iterator[None]:
-    """Turn a parser's failure into an `InputError`.
-
-    pydicom parses lazily and raises nearly every built-in error. Its messages can quote patient
-    data, so only their type is kept.
-    """
-    try:
-        yield
-    except (CouchsideError, MemoryError):
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno:  # the disk's fault, not the object's
-            raise
-        raise InputError(f"{what} cannot be read ({type(error).__name__})") from error
-
-
 def read_object(source: Path | BinaryIO) -> tuple[Dataset, Header]:
-    """Parse a file, with or without a preamble, and check that it is whole."""
+    """Parse a file, with or without a preamble, and check that it is whole. No pixel is decoded."""
+    if isinstance(source, Path):
+        with source.open("rb") as file:
+            return read_object(file)
     with readable("the DICOM object"):
-        dataset = pydicom.dcmread(source, force=True)
-        if "TransferSyntaxUID" not in dataset.file_meta:
-            implicit, _ = dataset.original_encoding
-            dataset.file_meta.TransferSyntaxUID = (
-                uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
-            )
-        return dataset, _header(dataset)
+        dataset, _ = parse(source)
+        return dataset, describe(dataset)
 
 
 def salvage_series_uid(source: BinaryIO) -> str | None:
     """Return the series of an object that `read_object` refused, if that much can be read."""
     with suppress(InputError), readable("the series UID"):
-        dataset = pydicom.dcmread(source, force=True, specific_tags=["SeriesInstanceUID"])
-        return text(dataset, "SeriesInstanceUID") or None
+        return text(parse_start(source), "SeriesInstanceUID") or None
     return None
 
 
-def text(dataset: Dataset, keyword: str) -> str:
-    return str(dataset.get(keyword) or "").replace("\0", "").strip()
-
-
-def items(dataset: Dataset, *path: str) -> list[Dataset]:
-    """Return all items at the end of a path of nested sequences, any of which may be absent."""
-    found = [dataset]
-    for keyword in path:
-        found = [item for parent in found for item in parent.get(keyword) or []]
-    return found
-
-
-def raw_contour_data(contour: Dataset) -> bytes:
-    """Return the coordinates as they were encoded: pydicom would take ten times as long on them."""
-    element = contour.get_item(CONTOUR_DATA, keep_deferred=True)
-    return bytes(element.value or b"").strip(b" \0") if element is not None else b""
-
-
-def _required(dataset: Dataset, keyword: str) -> Any:
-    value = dataset.get(keyword)
-    if value is None or value == "":
-        raise InputError(f"the DICOM object has no {keyword}")
-    return value
-
-
-def _uids(found: list[Dataset], keyword: str = "ReferencedSOPInstanceUID") -> list[str]:
-    return sorted({text(item, keyword) for item in found} - {""})
-
-
-def _header(dataset: Dataset) -> Header:
-    kind = _KINDS.get(_required(dataset, "SOPClassUID"), Kind.OTHER)
+def describe(dataset: Dataset) -> Header:
+    sop_class = str(required(dataset, "SOPClassUID"))
+    kind = _KINDS.get(sop_class, Kind.OTHER)
     if kind is Kind.CT and "LOCALIZER" in text(dataset, "ImageType"):
         kind = Kind.OTHER
-    for element in dataset.values():
-        if isinstance(element, RawDataElement) and element.length not in (
-            _UNDEFINED_LENGTH,
-            len(element.value or b""),
-        ):
-            raise InputError("the DICOM object is cut short")
-    payload: list[bytes] = []
+    model = text(dataset, "ManufacturerModelName")
     values: dict[str, Any] = {
         "kind": kind,
-        "sop_uid": str(_required(dataset, "SOPInstanceUID")),
+        "sop_class": sop_class,
+        "sop_uid": str(required(dataset, "SOPInstanceUID")),
         "series_uid": text(dataset, "SeriesInstanceUID"),
+        "study_uid": text(dataset, "StudyInstanceUID"),
         "frame_uid": text(dataset, "FrameOfReferenceUID"),
-        "model": text(dataset, "ManufacturerModelName"),
+        "model": model,
+        "ours": kind is not Kind.CT and model.startswith(OUR_MODEL),
         "identity": Identity(
             *(text(dataset, k) for k in ("PatientID", "IssuerOfPatientID", "PatientName", "PatientBirthDate"))
         ),
     }
-    if kind is Kind.CT:
-        values |= _slice_values(dataset)
-        rescale = [float(_required(dataset, k)) for k in ("RescaleSlope", "RescaleIntercept")]
-        payload = [repr(rescale).encode(), dataset.PixelData]
-    elif kind is Kind.STRUCTURES:
-        values |= _structure_values(dataset)
-        payload = [text(roi, "ROIName").encode() for roi in items(dataset, "StructureSetROISequence")]
-        payload += map(raw_contour_data, items(dataset, "ROIContourSequence", "ContourSequence"))
-    elif kind is Kind.TREATMENT_PLAN:
-        values["refers_to"] = _uids(items(dataset, "ReferencedStructureSetSequence"))
-        values["label"] = text(dataset, "RTPlanLabel")
-    elif kind is Kind.REGISTRATION:
-        values["refers_to"] = _uids([dataset, *items(dataset, "RegistrationSequence")], "FrameOfReferenceUID")
+    more, payload = _DESCRIBERS[kind](dataset) if kind in _DESCRIBERS else ({}, [])
+    values |= more
     digest = hashlib.sha256(repr(values).encode())
     for part in payload:
+        digest.update(b"%d:" % len(part))
         digest.update(part)
     return Header(content=digest.hexdigest(), **values)
 
 
-def _slice_values(dataset: Dataset) -> dict[str, Any]:
-    for keyword in ("SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID", "PixelData"):
-        _required(dataset, keyword)
-    size = [int(_required(dataset, "Columns")), int(_required(dataset, "Rows"))]
-    if not 2 <= min(size) <= max(size) <= MAX_SIDE_PIXELS:
-        raise InputError(f"a slice has {size[0]} x {size[1]} pixels; a side may have 2 to {MAX_SIDE_PIXELS}")
-    compressed = dataset.file_meta.TransferSyntaxUID.is_compressed
-    if not compressed and len(dataset.PixelData) < get_expected_length(dataset):
-        raise InputError("a slice has too few pixels for its size")
-    position, directions, spacing = (
-        np.array(_required(dataset, keyword), float).reshape(shape)
-        for keyword, shape in (
-            ("ImagePositionPatient", 3),
-            ("ImageOrientationPatient", (2, 3)),
-            ("PixelSpacing", 2),
-        )
-    )
-    plane = np.r_[position, directions.ravel(), spacing[::-1]]
-    if not (
-        np.isfinite(plane).all()
-        and spacing.min() > 0
-        and np.allclose(directions @ directions.T, np.eye(2), atol=1e-2)
-    ):
-        raise InputError("a slice has an impossible position, orientation or pixel spacing")
+_Description = tuple[dict[str, Any], list[bytes]]
+"""The header's fields for one kind of object, and all else that we use of it."""
+
+
+def _texts(found: Iterable[Dataset], *keywords: str) -> bytes:
+    return repr([[text(item, keyword) for keyword in keywords] for item in found]).encode()
+
+
+def _describe_ct(dataset: Dataset) -> _Description:
     plans = [
         item
         for item in items(dataset, "ReferencedInstanceSequence")
-        if _KINDS.get(item.get("ReferencedSOPClassUID", "")) is Kind.TREATMENT_PLAN
+        if _KINDS.get(text(item, "ReferencedSOPClassUID")) is Kind.TREATMENT_PLAN
     ]
-    return {"size": size, "plane": plane.tolist(), "refers_to": _uids(plans)}
+    return describe_slices(dataset) | {"refers_to": uids(plans)}, [
+        repr(rescales(dataset)).encode(),
+        _texts([dataset], "BitsAllocated", "BitsStored", "PixelRepresentation"),
+        *(raw(dataset, tag) for tag in _SCAN_TIMES),
+        dataset.PixelData,
+    ]
 
 
-def _structure_values(dataset: Dataset) -> dict[str, Any]:
+def _describe_structures(dataset: Dataset) -> _Description:
+    rois, frame_uid = rois_of(dataset), frame_of(dataset)
     frames = items(dataset, "ReferencedFrameOfReferenceSequence")
+    frames = [frame for frame in frames if text(frame, "FrameOfReferenceUID") == frame_uid] or frames
     series = [s for f in frames for s in items(f, "RTReferencedStudySequence", "RTReferencedSeriesSequence")]
-    rois = items(dataset, "StructureSetROISequence")
-    frame_uids = _uids(rois, "ReferencedFrameOfReferenceUID") or _uids(frames, "FrameOfReferenceUID")
-    if len(frame_uids) > 1:
-        raise InputError("the structure set's ROIs lie in several frames of reference")
-    contours = items(dataset, "ROIContourSequence", "ContourSequence")
-    types = {text(roi, "RTROIInterpretedType") for roi in items(dataset, "RTROIObservationsSequence")}
+    observations = items(dataset, "RTROIObservationsSequence")
+    payload = [
+        _texts(rois, "ROINumber", "ROIName", "ROIDescription", "ReferencedFrameOfReferenceUID"),
+        _texts(observations, "ReferencedROINumber", "RTROIInterpretedType"),
+    ]
+    has_volumes = False
+    for drawing in items(dataset, "ROIContourSequence"):
+        payload.append(_texts([drawing], "ReferencedROINumber", "ROIDisplayColor"))
+        for contour in items(drawing, "ContourSequence"):
+            geometry, numbers = raw(contour, CONTOUR_TYPE), raw(contour, CONTOUR_DATA)
+            payload += [geometry, numbers]
+            if not has_volumes and geometry not in (b"POINT", b"OPEN_NONPLANAR"):
+                has_volumes = numbers.count(b"\\") >= 8
     return {
         "label": text(dataset, "StructureSetLabel"),
-        "frame_uid": next(iter(frame_uids), ""),
-        "refers_to": _uids(series, "SeriesInstanceUID"),
-        "slice_uids": _uids([image for s in series for image in items(s, "ContourImageSequence")]),
-        "has_volumes": any(raw_contour_data(contour).count(b"\\") >= 8 for contour in contours),
-        "marks_isocentre": "ACQ_ISOCENTER" in types,
-    }
+        "frame_uid": frame_uid,
+        "refers_to": uids(series, "SeriesInstanceUID"),
+        "slice_uids": uids(image for s in series for image in items(s, "ContourImageSequence")),
+        "has_volumes": has_volumes,
+        "marks_isocentre": any(text(o, "RTROIInterpretedType") == "ACQ_ISOCENTER" for o in observations),
+    }, payload
+
+
+def _describe_plan(dataset: Dataset) -> _Description:
+    return {
+        "label": text(dataset, "RTPlanLabel"),
+        "refers_to": uids(items(dataset, "ReferencedStructureSetSequence")),
+        "verification": text(dataset, "PlanIntent").upper() == "VERIFICATION",
+    }, []
+
+
+def _describe_registration(dataset: Dataset) -> _Description:
+    entries = items(dataset, "RegistrationSequence")
+    studies = [dataset, *items(dataset, "StudiesContainingOtherReferencedInstancesSequence")]
+    series = [each for study in studies for each in items(study, "ReferencedSeriesSequence")]
+    payload = [_texts([dataset], "ContentDate", "ContentTime")]
+    for entry in entries:
+        matrices = items(entry, "MatrixRegistrationSequence", "MatrixSequence")
+        payload += [
+            _texts([entry], "FrameOfReferenceUID"),
+            _texts(items(entry, "ReferencedImageSequence"), "ReferencedSOPInstanceUID"),
+            _texts(matrices, "FrameOfReferenceTransformationMatrix"),
+        ]
+    return {
+        "label": text(dataset, "ContentLabel"),
+        "refers_to": uids([dataset, *entries], "FrameOfReferenceUID"),
+        "series_uids": uids(series, "SeriesInstanceUID"),
+    }, payload
+
+
+_DESCRIBERS = {
+    Kind.CT: _describe_ct,
+    Kind.STRUCTURES: _describe_structures,
+    Kind.TREATMENT_PLAN: _describe_plan,
+    Kind.REGISTRATION: _describe_registration,
+}

@@ -1,75 +1,91 @@
 """Stack CT slices into a volume, or say why they do not make one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 from pydicom import Dataset
-from pydicom.pixels import pixel_array
+from pydicom.encaps import generate_frames
+from pydicom.pixels import as_pixel_options, iter_pixels
 
-from couchside.dicom.objects import Header, readable
+from couchside.dicom.decoder import Decoder
+from couchside.dicom.elements import readable
+from couchside.dicom.frames import MAX_SLICES, MAX_VOXELS, require_within_limits, rescales
+from couchside.dicom.objects import Header
+from couchside.dicom.spacing import TOLERANCE_MM, require_no_gap
 from couchside.errors import IncompleteSeriesError, InputError
-from couchside.geometry import Grid, Volume, make_affine
+from couchside.geometry import Array, Grid, Volume, make_affine
+from couchside.planes import UnevenGrid, slice_at
 
 MIN_SLICES = 8
-MAX_SLICES = 2000
-MAX_VOXELS = 1 << 30
 MAX_EXTENT_MM = 2500
-_POSITION_TOLERANCE_MM = 0.15  # scanners round positions to as little as 0.1 mm
+
+Source = Dataset | Callable[[], Dataset]
+"""A dataset, or how to read it again where a folder is too large to keep in memory."""
+Objects = Sequence[tuple[Source, Header]]
+
+
+def loaded(source: Source) -> Dataset:
+    return source if isinstance(source, Dataset) else source()
 
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """A CT series: its volume, its slices' headers in the volume's order, and the first's tags."""
+    """A CT series: its volume, its slices in their order along the normal, and the first's tags.
+
+    Unevenly spaced slices are resampled: the volume then lies on an `UnevenGrid`.
+    """
 
     volume: Volume
     headers: list[Header]
+    """The object that holds each slice."""
+    frames: list[int]
+    """Each slice's frame in its object, from 0."""
     tags: Dataset
 
 
-def stack(headers: Sequence[Header]) -> tuple[Grid, list[int]]:
-    """Return the grid that the slices fill, and their order along its normal. Copies count once."""
+def stack(headers: Sequence[Header]) -> tuple[Grid, list[tuple[int, int]]]:
+    """Return the slices' grid, and in their order each one's header index and frame. Copies count once."""
     unique = list({header.content: i for i, header in enumerate(headers)}.values())
-    slices = [headers[i] for i in unique]
-    first = slices[0]
-    if len({header.sop_uid for header in slices}) < len(slices):
+    objects = [headers[i] for i in unique]
+    first = objects[0]
+    if len({header.sop_uid for header in objects}) < len(objects):
         raise InputError("different slices carry the same SOP instance UID")
-    if any(h.identity != first.identity or h.frame_uid != first.frame_uid for h in slices):
+    if any(h.identity != first.identity or h.frame_uid != first.frame_uid for h in objects):
         raise InputError("the slices name different patients or frames of reference")
-    planes = np.array([header.plane for header in slices])
-    if any(h.size != first.size for h in slices) or np.ptp(planes[:, 3:], axis=0).max() > 1e-3:
+    if any(h.size != first.size for h in objects) or np.ptp([h.axes for h in objects], axis=0).max() > 1e-3:
         raise InputError("the slices differ in size, pixel spacing or orientation")
-    if len(slices) > MAX_SLICES or len(slices) * np.prod(first.size) > MAX_VOXELS:
-        raise InputError(f"the series is over the limit of {MAX_SLICES} slices or {MAX_VOXELS} voxels")
-    if len(slices) < MIN_SLICES:
-        raise IncompleteSeriesError(f"the series has only {len(slices)} of at least {MIN_SLICES} slices")
+    count = sum(header.frames for header in objects)
+    require_within_limits(count, first.size)
+    if count < MIN_SLICES:
+        raise IncompleteSeriesError(f"the series has only {count} of at least {MIN_SLICES} slices")
 
-    row, column, spacing = planes[0, 3:6], planes[0, 6:9], planes[0, 9:]
-    heights = planes[:, :3] @ np.cross(row, column)
+    slices = np.array([each for header in objects for each in header.slices])
+    heights = slices[:, :3] @ np.cross(first.axes[:3], first.axes[3:6])
     order = np.argsort(heights)
-    _check_steps(np.diff(heights[order]))
-    positions = planes[order, :3]
-    step = (positions[-1] - positions[0]) / (len(order) - 1)
-    drift = positions - positions[0] - np.arange(len(order))[:, None] * step
-    if np.abs(drift).max() > _POSITION_TOLERANCE_MM:
-        raise InputError("the slices are unevenly spaced")
-    affine = make_affine(np.c_[row * spacing[0], column * spacing[1], step], positions[0])
-    extent = np.array([*first.size, len(order)]) * np.linalg.norm(affine[:3, :3], axis=0)
-    if not 10 <= extent.min() <= extent.max() <= MAX_EXTENT_MM:
+    require_no_gap(heights[order], slices[order, 3], slices[order, 4])
+    places = [(i, frame) for i in unique for frame in range(headers[i].frames)]
+    return _grid(first, slices[order, :3], heights[order]), [places[i] for i in order]
+
+
+def _grid(first: Header, positions: Array, heights: Array) -> Grid:
+    along = (heights - heights[0]) / (heights[-1] - heights[0])
+    span = positions[-1] - positions[0]
+    if np.abs(positions - positions[0] - along[:, None] * span).max() > TOLERANCE_MM:
+        raise InputError("the slices are shifted sideways against each other")
+    extent = [*np.multiply(first.size, first.axes[6:]), np.linalg.norm(span) * len(along) / (len(along) - 1)]
+    if not 10 <= min(*extent, heights[-1] - heights[0] + 2) <= max(extent) <= MAX_EXTENT_MM:
         raise InputError(f"the scan must measure between 10 and {MAX_EXTENT_MM} mm along each side")
-    return Grid((len(order), *first.size[::-1]), affine), [unique[i] for i in order]
-
-
-def _check_steps(steps_mm: np.ndarray) -> None:
-    if steps_mm.min() < 0.01:
-        raise InputError("two different slices lie at the same position")
-    usual = np.median(steps_mm[steps_mm < 1.25 * steps_mm.min()])
-    multiples = np.rint(steps_mm / usual)
-    if multiples.max() > 1 and np.abs(steps_mm / multiples - usual).max() < _POSITION_TOLERANCE_MM:
-        raise IncompleteSeriesError(
-            f"the series has gaps: {(multiples - 1).sum():.0f} missing, "
-            f"with up to {steps_mm.max():.1f} mm between slices that are {usual:.1f} mm apart"
-        )
+    planes = len(along)
+    even = np.abs(along - np.linspace(0, 1, planes)).max() * np.linalg.norm(span) <= TOLERANCE_MM
+    if not even:
+        most = min(4 * planes, MAX_SLICES, MAX_VOXELS // (first.size[0] * first.size[1]))
+        planes = max(min(round(1 / np.quantile(np.diff(along), 0.1)) + 1, most), planes)
+    in_plane = np.reshape(first.axes[:6], (2, 3)).T * first.axes[6:]
+    shape = (planes, *first.size[::-1])
+    affine = make_affine(np.c_[in_plane, span / (planes - 1)], positions[0])
+    return Grid(shape, affine) if even else UnevenGrid(shape, affine, along * (planes - 1))
 
 
 def missing_listed_slices(slices: Iterable[Header], lister: Header) -> int | None:
@@ -79,14 +95,44 @@ def missing_listed_slices(slices: Iterable[Header], lister: Header) -> int | Non
     return len(missing) if missing != listed else None
 
 
-def read_series(objects: Sequence[tuple[Dataset, Header]]) -> Series:
+def read_series(objects: Objects) -> Series:
     """Return the slices as one volume of whole HU."""
     grid, order = stack([header for _, header in objects])
+    array = np.empty((len(order), *grid.shape[1:]), np.int16)
+    planes = {place: plane for plane, place in enumerate(order)}
+    with readable("a slice's pixel data"), closing(Decoder()) as decoder:
+        for index in dict.fromkeys(index for index, _ in order):
+            dataset = loaded(objects[index][0])
+            frames = zip(rescales(dataset), _pixels(dataset, decoder), strict=False)
+            for frame in range(objects[index][1].frames):
+                (slope, intercept), pixels = next(frames)
+                hu = pixels * np.float32(slope)
+                hu += np.float32(intercept)
+                array[planes[index, frame]] = np.rint(hu, out=hu).clip(-32768, 32767, out=hu)
+    if isinstance(grid, UnevenGrid):
+        array = _resampled(array, grid)
+    headers = [objects[index][1] for index, _ in order]
+    return Series(Volume(array, grid), headers, [f for _, f in order], loaded(objects[order[0][0]][0]))
+
+
+def _pixels(dataset: Dataset, decoder: Decoder) -> Iterator[Array]:
+    syntax = dataset.file_meta.TransferSyntaxUID
+    if not syntax.is_compressed:
+        yield from iter_pixels(dataset, raw=True)
+        return
+    options = as_pixel_options(dataset)
+    frames = generate_frames(
+        dataset.PixelData,
+        number_of_frames=options["number_of_frames"],
+        extended_offsets=options.pop("extended_offsets", None),
+    )
+    for frame in frames:
+        yield decoder.decode(syntax, options | {"number_of_frames": 1}, frame)
+
+
+def _resampled(slices: Array, grid: UnevenGrid) -> Array:
     array = np.empty(grid.shape, np.int16)
-    with readable("a slice's pixel data"):
-        for plane, index in zip(array, order, strict=True):
-            dataset = objects[index][0]
-            hu = pixel_array(dataset) * np.float32(dataset.RescaleSlope)
-            hu += np.float32(dataset.RescaleIntercept)
-            plane[:] = np.rint(hu, out=hu).clip(-32768, 32767, out=hu)
-    return Series(Volume(array, grid), [objects[i][1] for i in order], objects[order[0]][0])
+    for plane, at in zip(array, slice_at(grid, np.arange(len(array))), strict=True):
+        below = min(max(int(at), 0), len(slices) - 2)
+        plane[:] = np.rint(slices[below] * (1 - (at - below)) + slices[below + 1] * (at - below))
+    return array

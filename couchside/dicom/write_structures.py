@@ -1,139 +1,109 @@
 """Write structures as an RTSTRUCT on a scan's own planes."""
 
-import io
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
-from importlib.metadata import version
-from typing import Any
 
 import numpy as np
-from pydicom import Dataset, FileMetaDataset, charset, uid
+from pydicom import Dataset, charset, uid
 from pydicom.dataelem import RawDataElement
 from pydicom.tag import ItemTag, Tag
 
-from couchside.dicom.objects import CONTOUR_DATA, OUR_MODEL, text
+from couchside.dicom.elements import CONTOUR_DATA, CONTOUR_TYPE, text
 from couchside.dicom.series import Series
+from couchside.dicom.writing import encode, item, new_object
 from couchside.geometry import Array
+from couchside.planes import nearest_slice, slice_at
 from couchside.structures import Structure
 
+__all__ = ["CONTOUR_IMAGES", "contour_item", "encode", "scan_time", "set_contours", "write_structures"]
+
+CONTOUR_IMAGES = 0x30060016
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # what planning systems expect here, though it is retired
-_ALWAYS_COPIED = (
-    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyInstanceUID", "StudyDate"),
-    *("StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName", "FrameOfReferenceUID"),
-    "PositionReferenceIndicator",
-)
-_COPIED_IF_PRESENT = ("IssuerOfPatientID", "StudyDescription")
-
-
-def _item(**values: Any) -> Dataset:
-    item = Dataset()
-    for keyword, value in values.items():
-        setattr(item, keyword, value)
-    return item
 
 
 def scan_time(tags: Dataset) -> str:
     """Return as much of YYYYMMDDHHMM as the scan tells. The study's date can be days too early."""
-    for source in ("Acquisition", "Series", "Content"):
-        if day := text(tags, f"{source}Date"):
-            return day[:8] + text(tags, f"{source}Time").replace(":", "")[:4]
-    return ""
+    stamps = [text(tags, "AcquisitionDateTime")] + [
+        day.replace(".", "")[:8] + text(tags, f"{source}Time").replace(":", "")
+        for source in ("Acquisition", "Series", "Content")
+        if (day := text(tags, f"{source}Date"))
+    ]
+    found = [stamp[:length] for length in (12, 8) for stamp in stamps if len(stamp) >= length]
+    return next((stamp for stamp in found if stamp.isascii() and stamp.isdigit()), "")
 
 
 def write_structures(structures: Sequence[Structure], scan: Series, label: str, description: str) -> bytes:
     """Return a new, unapproved RTSTRUCT file. Each loop must lie on a plane of the scan."""
-    tags, now = scan.tags, datetime.now()
-    dataset = _item(
+    now, first = datetime.now(), scan.headers[0]
+    images = [
+        item(ReferencedSOPClassUID=header.sop_class, ReferencedSOPInstanceUID=header.sop_uid)
+        for header in {header.sop_uid: header for header in scan.headers}.values()
+    ]
+    study = item(
+        ReferencedSOPClassUID=_STUDY_CLASS,
+        ReferencedSOPInstanceUID=first.study_uid,
+        RTReferencedSeriesSequence=[item(SeriesInstanceUID=first.series_uid, ContourImageSequence=images)],
+    )
+    numbered = list(enumerate(structures, 1))
+    dataset = new_object(
+        scan.tags,
+        description + "".join(s.name + s.description for s in structures),
         SOPClassUID=uid.RTStructureSetStorage,
         SOPInstanceUID=uid.generate_uid(None),
         SeriesInstanceUID=uid.generate_uid(None),
         Modality="RTSTRUCT",
-        SeriesNumber=1,
-        InstanceNumber=1,
         SeriesDescription=label,
         OperatorsName="",
-        Manufacturer=OUR_MODEL,
-        ManufacturerModelName=OUR_MODEL,
-        SoftwareVersions=version("couchside"),
         StructureSetLabel=label,
         StructureSetDescription=description[:1000],
         StructureSetDate=f"{now:%Y%m%d}",
         StructureSetTime=f"{now:%H%M%S}",
         ApprovalStatus="UNAPPROVED",
-        **{keyword: tags.get(keyword, "") for keyword in _ALWAYS_COPIED},
-        **{keyword: tags.get(keyword) for keyword in _COPIED_IF_PRESENT if keyword in tags},
-    )
-    words = description + "".join(s.name + s.description for s in structures)
-    words += "".join(str(element.value) for element in dataset)
-    if character_set := _character_set(tags, words):
-        dataset.SpecificCharacterSet = character_set
-        dataset.PatientName = str(dataset.PatientName)  # a name remembers its old bytes
-        dataset.ReferringPhysicianName = str(dataset.ReferringPhysicianName)
-
-    images = [
-        _item(ReferencedSOPClassUID=uid.CTImageStorage, ReferencedSOPInstanceUID=header.sop_uid)
-        for header in scan.headers
-    ]
-    series = _item(SeriesInstanceUID=tags.SeriesInstanceUID, ContourImageSequence=images)
-    study = _item(
-        ReferencedSOPClassUID=_STUDY_CLASS,
-        ReferencedSOPInstanceUID=tags.StudyInstanceUID,
-        RTReferencedSeriesSequence=[series],
-    )
-    dataset.ReferencedFrameOfReferenceSequence = [
-        _item(FrameOfReferenceUID=tags.FrameOfReferenceUID, RTReferencedStudySequence=[study])
-    ]
-    (dataset.StructureSetROISequence, dataset.ROIContourSequence, dataset.RTROIObservationsSequence) = (
-        [],
-        [],
-        [],
-    )
-    for number, structure in enumerate(structures, 1):
-        dataset.StructureSetROISequence.append(
-            _item(
+        ReferencedFrameOfReferenceSequence=[
+            item(FrameOfReferenceUID=first.frame_uid, RTReferencedStudySequence=[study])
+        ],
+        StructureSetROISequence=[
+            item(
                 ROINumber=number,
-                ReferencedFrameOfReferenceUID=tags.FrameOfReferenceUID,
+                ReferencedFrameOfReferenceUID=first.frame_uid,
                 ROIName=structure.name,
                 ROIDescription=structure.description[:1000],
                 ROIGenerationAlgorithm="AUTOMATIC",
             )
-        )
-        drawing = _item(ReferencedROINumber=number, ROIDisplayColor=list(structure.colour))
-        contours = [_contour(loop, b"CLOSED_PLANAR", scan) for loop in structure.loops]
-        contours += [_contour(point[None], b"POINT", scan) for point in structure.points]
-        if data := b"".join(contours):
-            tag = Tag("ContourSequence")
-            drawing[tag] = RawDataElement(tag, "SQ", len(data), data, 0, True, True)
-            drawing.set_original_encoding(True, True, charset.default_encoding)  # or pydicom parses it
-        dataset.ROIContourSequence.append(drawing)
-        dataset.RTROIObservationsSequence.append(
-            _item(
+            for number, structure in numbered
+        ],
+        ROIContourSequence=[_drawing(number, structure, scan) for number, structure in numbered],
+        RTROIObservationsSequence=[
+            item(
                 ObservationNumber=number,
                 ReferencedROINumber=number,
-                RTROIInterpretedType=structure.roi_type,
+                RTROIInterpretedType=structure.roi_type.encode("ascii", "ignore").decode(),
                 ROIInterpreter="",
             )
-        )
+            for number, structure in numbered
+        ],
+    )
     return encode(dataset)
 
 
-def encode(dataset: Dataset) -> bytes:
-    """Return a whole DICOM file in implicit VR, the only syntax that holds any contour's length."""
-    dataset.file_meta = FileMetaDataset()
-    dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
-    buffer = io.BytesIO()
-    dataset.save_as(buffer, enforce_file_format=True)
-    return buffer.getvalue()
+def _drawing(number: int, structure: Structure, scan: Series) -> Dataset:
+    drawing = item(ReferencedROINumber=number, ROIDisplayColor=list(structure.colour))
+    contours = [(loop, b"CLOSED_PLANAR") for loop in structure.loops]
+    contours += [(point[None], b"POINT") for point in structure.points]
+    if contours:
+        grid = scan.volume.grid
+        at = slice_at(grid, grid.to_index([points[0] for points, _ in contours])[:, 2])
+        planes = nearest_slice(at).clip(0, len(scan.headers) - 1).tolist()
+        pairs = zip(contours, planes, strict=True)
+        set_contours(drawing, (contour_item(*contour, _image(scan, plane)) for contour, plane in pairs))
+    return drawing
 
 
-def _character_set(tags: Dataset, words: str) -> Any:
-    """Return the scan's character set if it can spell the words, and otherwise UTF-8."""
-    own = tags.get("SpecificCharacterSet")
-    codecs = charset.convert_encodings(own) if own else ["ascii"]
-    if all(any(letter.encode(codec, "ignore") for codec in codecs) for letter in set(words)):
-        return own
-    return "ISO_IR 192"
+def set_contours(drawing: Dataset, contour_items: Iterable[bytes]) -> None:
+    tag, data = Tag("ContourSequence"), b"".join(contour_items)
+    drawing[tag] = RawDataElement(tag, "SQ", len(data), data, 0, True, True)
+    drawing.set_original_encoding(True, True, charset.default_encoding)  # or pydicom parses it
 
 
 def _element(tag: int, value: bytes, padding: bytes = b" ") -> bytes:
@@ -142,15 +112,21 @@ def _element(tag: int, value: bytes, padding: bytes = b" ") -> bytes:
     return struct.pack("<HHI", tag >> 16, tag & 0xFFFF, len(value)) + value
 
 
-def _contour(points: Array, geometry: bytes, scan: Series) -> bytes:
+def _image(scan: Series, plane: int) -> bytes:
+    header = scan.headers[plane]
+    image = _element(0x00081150, header.sop_class.encode(), b"\0")
+    image += _element(0x00081155, header.sop_uid.encode(), b"\0")
+    if header.sop_class != uid.CTImageStorage:
+        image += _element(0x00081160, b"%d" % (scan.frames[plane] + 1))  # ReferencedFrameNumber
+    return _element(ItemTag, image)
+
+
+def contour_item(points: Array, geometry: bytes, images: bytes) -> bytes:
     """Return one item of a contour sequence. pydicom takes seconds over a plan's thousands."""
-    plane = int(np.clip(np.rint(scan.volume.grid.to_index(points[0])[2]), 0, len(scan.headers) - 1))
-    image = _element(0x00081150, uid.CTImageStorage.encode(), b"\0")
-    image += _element(0x00081155, scan.headers[plane].sop_uid.encode(), b"\0")
-    numbers = (b"%.3f\\" * points.size) % tuple(points.ravel().tolist())  # never over 16 characters each
+    numbers = (b"%.3f\\" * points.size) % tuple(np.ravel(points).tolist())  # never over 16 characters each
     parts = (
-        _element(0x30060016, _element(ItemTag, image)),  # ContourImageSequence
-        _element(0x30060042, geometry),  # ContourGeometricType
+        _element(CONTOUR_IMAGES, images),
+        _element(CONTOUR_TYPE, geometry),
         _element(0x30060046, b"%d" % len(points)),  # NumberOfContourPoints
         _element(CONTOUR_DATA, numbers[:-1]),
     )

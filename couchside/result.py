@@ -1,0 +1,91 @@
+"""What an adaptation hands back, and the files that can be made of it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+
+from couchside import nifti
+from couchside.contours.distance import Shape
+from couchside.dicom.keyholes import with_keyholes
+from couchside.dicom.write_registration import RegistrationWriter
+from couchside.errors import InputError
+from couchside.geometry import Array, Grid
+from couchside.registration.transform import Transform
+from couchside.report import Report
+from couchside.tensors import grid_points
+
+_FIELD_MM = 3.0
+_RIGID, _DEFORMABLE, _FIELD, _MASKS = "REG_rigid.dcm", "REG_deformable.dcm", "field.nii.gz", "masks"
+
+
+@dataclass(frozen=True, eq=False)
+class Adaptation:
+    """The report and the structure set. Everything else is computed when it is asked for."""
+
+    report: Report
+    rtstruct: bytes
+    """A whole DICOM file, with holes as nested loops."""
+    _shapes: Mapping[str, Shape]
+    _transform: Transform
+    _writer: RegistrationWriter
+
+    def rigid_reg(self) -> bytes:
+        """Return the rigid part of the motion as a Spatial Registration file."""
+        return self._writer.rigid(self._transform.matrix)
+
+    def deformable_reg(self) -> bytes | None:
+        """Return the whole motion as a Deformable Spatial Registration file, unless it is rigid."""
+        return None if self._transform.field is None else self._writer.deformable(*self._offsets())
+
+    def save(
+        self,
+        folder: str | PathLike[str],
+        *,
+        holes: Literal["nested", "keyhole"] = "nested",
+        reg: bool = False,
+        masks: bool = False,
+        field: bool = False,
+    ) -> None:
+        """Write `RS.dcm`, `report.json` and what else is asked for, in place of an earlier result."""
+        if holes not in ("nested", "keyhole"):
+            raise InputError(f"holes must be nested or keyhole, not {holes!r}")
+        out = Path(folder)
+        out.mkdir(parents=True, exist_ok=True)
+        # Another day's masks or motion beside today's report would be believed.
+        nifti.remove_masks(out / _MASKS)
+        for name in (_RIGID, _DEFORMABLE, _FIELD):
+            (out / name).unlink(missing_ok=True)
+        (out / "RS.dcm").write_bytes(with_keyholes(self.rtstruct) if holes == "keyhole" else self.rtstruct)
+        (out / "report.json").write_text(self.report.to_json(), "utf-8")
+        if reg:
+            (out / _RIGID).write_bytes(self.rigid_reg())
+            if deformable := self.deformable_reg():
+                (out / _DEFORMABLE).write_bytes(deformable)
+        if masks:
+            grid = nifti.upright(self._writer.cbct.volume.grid)
+            nifti.write_masks(out / _MASKS, self._masks(grid), grid)
+        if field:
+            grid, offsets = self._offsets()
+            nifti.write_image(out / _FIELD, offsets, grid)
+
+    @torch.inference_mode()
+    def _offsets(self) -> tuple[Grid, Array]:
+        """Return how far each node of a grid around the CBCT lies from its place in the plan."""
+        low, high = self._writer.cbct.volume.grid.bounds
+        grid, field = Grid.spanning(low - _FIELD_MM, high + _FIELD_MM, _FIELD_MM), self._transform.field
+        points = grid_points(grid, torch.device("cpu") if field is None else field.device)
+        return grid, (self._transform(points) - points).contiguous().cpu().numpy()
+
+    def _masks(self, grid: Grid) -> Iterator[tuple[str, Array]]:
+        for name, shape in self._shapes.items():
+            mask = np.zeros(grid.shape, np.uint8)
+            if box := Transform(np.eye(4)).reach(shape.distance.grid, grid, 0):
+                for z in range(box[0].start, box[0].stop, 8):  # a body at once would take a gigabyte
+                    slab = (slice(z, min(z + 8, box[0].stop)), *box[1:])
+                    mask[slab] = shape.distance.on(grid.crop(slab)).numpy() < 0
+            yield name, mask
