@@ -19,8 +19,9 @@ FAR_MM = 6.0
 _PIXEL_MM = (0.1, 2.0)
 _MAX_VOXELS = 12e6
 _MAX_REACH_PIXELS = 6
+_MAX_SLICES = 4000
 _MAX_OUTLINE_PIXELS = 3_000_000
-_UNEVEN_SPLIT = 5  # planes to the thinnest slice, where a structure spans slices of several spacings
+_UNEVEN_PLANES = 200
 _PIECE_PIXELS = 3
 _CHUNK = 2048
 _INTERIOR_POINTS = 3000
@@ -42,8 +43,18 @@ class Shape:
 
     @cached_property
     def volume_cc(self) -> float:
-        """Taking each slice as a slab, as planning systems do."""
-        return int((self.distance.data < 0).count_nonzero()) * self.distance.grid.voxel_cc
+        """Taking each slice as a slab, as planning systems do.
+
+        Counting pixels would misjudge a small box by a row, so each outline's true place corrects it.
+        """
+        data, width = self.distance.data.reshape(-1), self.distance.grid.shape[2]
+        inside = data < 0
+        voxels = float(inside.count_nonzero())
+        for step in (1, width):
+            at = (inside[:-step] != inside[step:]).nonzero()[:, 0]
+            a, b = data[at], data[at + step]
+            voxels -= float(((a + b) / (2 * (a - b).abs())).sum())
+        return max(voxels, 0) * self.distance.grid.voxel_cc
 
     @cached_property
     def interior(self) -> Tensor:
@@ -79,6 +90,8 @@ def signed_distance(loops: list[Array], scan: Grid, device: torch.device) -> Sha
     low, high = edges.min((0, 1)), edges.max((0, 1))
     drawn = np.unique(planes)
     first, slices = drawn[0] - 2, drawn[-1] - drawn[0] + 5
+    if slices > _MAX_SLICES:
+        raise InputError(f"its contours span over {_MAX_SLICES} slices")
     start, step, depth = _layers(scan, first, slices)
     pixel = _pixel_mm(edges, planes - first, high - low, depth)
     reach = min(FAR_MM / pixel, _MAX_REACH_PIXELS)
@@ -95,9 +108,7 @@ def signed_distance(loops: list[Array], scan: Grid, device: torch.device) -> Sha
     unbend(distance)
     notes = _fill_between(distance, drawn - first)
     if depth != slices:
-        at = tensor(slice_at(scan, start + step * np.arange(depth)) - first, device).clamp(0, slices - 1)
-        below = at.long().clamp_max(slices - 2)
-        distance = torch.lerp(distance[below], distance[below + 1], (at - below)[:, None, None])
+        distance = _between(distance, slice_at(scan, start + step * np.arange(depth)) - first)
     if tiny := np.count_nonzero(areas < pixel**2):
         notes += (f"contours under {pixel**2:.2g} square mm may be lost: {tiny}",)
     return Shape(Image(distance, grid), notes) if distance.min() < 0 else None
@@ -108,11 +119,22 @@ def _layers(scan: Grid, first: int, slices: int) -> tuple[float, float, int]:
     if not isinstance(scan, UnevenGrid):
         return first, 1, slices
     heights = height_of(scan, first + np.arange(slices))
-    steps = np.diff(heights)
-    if np.abs(heights - np.linspace(heights[0], heights[-1], slices)).max() < 0.02 * steps.min():
-        return heights[0], steps.mean(), slices
-    step = max(steps.min() / _UNEVEN_SPLIT, steps.mean() / (2 * _UNEVEN_SPLIT))
-    return heights[0], step, int(steps.sum() / step) + 2
+    steps, inner = np.diff(heights), heights[1:-1]  # the outermost two are only padding
+    even, step = np.linspace(inner[0], inner[-1], len(inner), retstep=True)
+    if np.abs(inner - even).max() < 0.02 * step:
+        return inner[0] - step, step, slices
+    # Planes must be fine enough to place the ends, which matter less the longer the structure is.
+    step = min(steps.sum() / _UNEVEN_PLANES, max(steps.min(), steps.mean() / 2) / 2)
+    return heights[0] + 0.37 * step, step, int(steps.sum() / step) + 1
+
+
+def _between(distance: Tensor, slices: Array) -> Tensor:
+    """Return the planes at fractional slices. A flat end stays flat, halfway to the next slice."""
+    at = tensor(slices, distance.device).clamp(0, len(distance) - 1)
+    below = at.long().clamp_max(len(distance) - 2)
+    filled = distance.amin((1, 2)) < 0
+    share = torch.where(filled[below] & filled[below + 1], at - below, (at - below).round())
+    return torch.lerp(distance[below], distance[below + 1], share[:, None, None])
 
 
 def _edges(loops: list[Array], scan: Grid) -> tuple[Array, Array, Array]:

@@ -19,6 +19,7 @@ from couchside.errors import InputError
 
 MAX_ZIP_BYTES = 16 << 30
 _KEPT_BYTES = 256 << 20
+_SYSTEM_FOLDERS = {"$RECYCLE.BIN", "System Volume Information", "lost+found", ".Trashes"}
 _BARE = re.compile(rb"[\x02\x08]\0[\0-\x18]\0(?:[A-Z]{2}|.\0\0\0)", re.DOTALL)
 """How a file with no preamble starts."""
 
@@ -106,13 +107,10 @@ def _tree(root: Path) -> Iterator[Path]:
         yield from filter(Path.is_file, files)
 
 
-_SYSTEM_FOLDERS = {"$RECYCLE.BIN", "System Volume Information", "lost+found", ".Trashes"}
-
-
 def _members(path: Path) -> Iterator[tuple[str, _Open]]:
     with readable(str(path)):
         archive = zipfile.ZipFile(path)  # closes itself when its last opener goes
-    members = [m for m in archive.infolist() if not m.is_dir() and not _is_stray(Path(m.filename).name)]
+    members = [m for m in archive.infolist() if not _is_stray(Path(m.filename).name)]
     if sum(member.file_size for member in members) > MAX_ZIP_BYTES:
         raise InputError(f"{path} unpacks to over the limit of {MAX_ZIP_BYTES >> 30} GiB")
     for member in sorted(members, key=lambda member: member.filename):

@@ -49,9 +49,12 @@ def _to_registered(dataset: Dataset, scan: Header) -> Array | None:
     steps = items(own[0], "MatrixRegistrationSequence", "MatrixSequence")
     matrix = np.eye(4)
     for step in steps:  # the first is applied first
-        matrix = np.array(step.FrameOfReferenceTransformationMatrix, float).reshape(4, 4) @ matrix
+        values = np.array(step.FrameOfReferenceTransformationMatrix, float).reshape(4, 4)
+        if not np.abs(values).max() < 1e5:
+            return None
+        matrix = values @ matrix
     turn = matrix[:3, :3]
-    rigid = np.abs(matrix).max() < 1e5 and np.allclose(turn @ turn.T, np.eye(3), atol=2e-3)
+    rigid = np.allclose(turn @ turn.T, np.eye(3), atol=2e-3)
     if steps and rigid and np.linalg.det(turn) > 0 and np.allclose(matrix[3], [0, 0, 0, 1]):
         left, _, right = np.linalg.svd(turn)  # undo the rounding of its decimals
         matrix[:3, :3] = left @ right

@@ -23,8 +23,11 @@ def require_no_gap(heights_mm: Array, thicknesses_mm: Array, numbers: Array) -> 
     counted = np.abs(np.diff(numbers))
     repeats = np.abs(np.diff(steps)) < TOLERANCE_MM
     protocol = (counted == 1) & (np.r_[repeats, False] | np.r_[False, repeats])
-    skipped = (counted > 1) & (np.median(counted) == 1) & (steps > 1.25 * narrower + TOLERANCE_MM)
-    wider = np.where(steps > _GAP * (beside := _neighbours(steps)), np.minimum(beside, wider), wider)
+    beside = np.array([np.r_[0, steps[:-1]], np.r_[steps[1:], 0]])
+    # A jump in the instance numbers shows a gap that is too narrow to tell from a change of spacing.
+    room = (steps > 1.25 * narrower + TOLERANCE_MM) | (np.abs(steps - counted * beside) < TOLERANCE_MM).any(0)
+    skipped = (counted > 1) & (np.median(counted) == 1) & room
+    wider = np.where(steps > _GAP * beside.max(0), np.minimum(beside.max(0), wider), wider)
     gaps = skipped | ((steps > _GAP * wider) & ~protocol)
     if gaps.any():
         missing = np.maximum(np.rint(steps / wider) - 1, 1)[gaps].sum()
@@ -33,11 +36,6 @@ def require_no_gap(heights_mm: Array, thicknesses_mm: Array, numbers: Array) -> 
             f"the series has gaps: {missing:.0f} missing, "
             f"with up to {steps[widest]:.1f} mm between slices that are {wider[widest]:.1f} mm apart"
         )
-
-
-def _neighbours(steps: Array) -> Array:
-    """Return the longer of the steps before and after each."""
-    return np.maximum(np.r_[0, steps[:-1]], np.r_[steps[1:], 0])
 
 
 def _usual_steps(steps: Array, thicknesses: Array) -> Array:

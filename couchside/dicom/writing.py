@@ -7,7 +7,7 @@ from typing import Any
 
 from pydicom import Dataset, FileMetaDataset, charset, uid
 
-from couchside.dicom.elements import readable
+from couchside.dicom.elements import readable, text
 from couchside.dicom.objects import OUR_MODEL
 
 _ALWAYS_COPIED = (
@@ -39,14 +39,12 @@ def new_object(tags: Dataset, words: str, **values: Any) -> Dataset:
             Manufacturer=OUR_MODEL,
             ManufacturerModelName=OUR_MODEL,
             SoftwareVersions=version("couchside"),
-            **{keyword: tags.get(keyword, "") for keyword in _ALWAYS_COPIED},
-            **{keyword: tags.get(keyword) for keyword in _COPIED_IF_PRESENT if keyword in tags},
+            **{keyword: text(tags, keyword) for keyword in _ALWAYS_COPIED},
+            **{keyword: text(tags, keyword) for keyword in _COPIED_IF_PRESENT if keyword in tags},
         )
         words += "".join(str(element.value) for element in dataset)
         if character_set := _character_set(tags, words):
             dataset.SpecificCharacterSet = character_set
-            dataset.PatientName = str(dataset.PatientName)  # a name remembers its old bytes
-            dataset.ReferringPhysicianName = str(dataset.ReferringPhysicianName)
     dataset.update(item(**values))
     return dataset
 
@@ -56,7 +54,8 @@ def encode(dataset: Dataset) -> bytes:
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
     buffer = io.BytesIO()
-    dataset.save_as(buffer, enforce_file_format=True)
+    with readable("a value that the result takes from the scan or the plan"):
+        dataset.save_as(buffer, enforce_file_format=True)
     return buffer.getvalue()
 
 
