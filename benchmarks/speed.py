@@ -22,7 +22,7 @@ from cli.demo import free_ports, wait_for_case
 from cli.supervisor import Supervisor
 from couchside.contours.trace import trace
 from couchside.dicom.inputs import PlanInput, read_cbct, read_folder, read_plan
-from couchside.settings import Destination, Settings
+from couchside.settings import Address, Settings
 from couchside.simulation.course import save_files, structure_file
 from couchside.structures import Structure
 from db.heartbeats import Service
@@ -96,7 +96,7 @@ def time_library(case: Path, scratch: Path, device: Any, times: Times) -> None:
 
 
 def time_service(services: Supervisor, case: Path, case_id: int, times: Times) -> None:
-    listener = Destination("COUCHSIDE", "127.0.0.1", services.settings.dicom_port)
+    listener = Address("COUCHSIDE", "127.0.0.1", services.settings.dicom_port)
     send(_files(case / "plan"), "PLANNING", listener)
     time.sleep(6)  # a plan arrives, and is prepared, days before the patient
     files, start = _files(case / "cbct"), time.perf_counter()

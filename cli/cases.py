@@ -1,4 +1,4 @@
-"""The commands that show the queue and act on it."""
+"""The commands that show the queue and the plans."""
 
 import json
 from pathlib import Path
@@ -6,14 +6,13 @@ from typing import Any
 
 import click
 
-from cli.options import FOLDER, data_option
+from cli.options import FOLDER, NUMBER, open_database, store_options
 from couchside.errors import InputError
 
 
 @click.command(epilog="Example: couchside cases 12 --out review/")
-@click.argument("case_id", type=click.IntRange(1, 2**31 - 1), required=False)
-@data_option
-@click.option("--database-url", metavar="URL", help="As given to `serve`.")
+@click.argument("case_id", type=NUMBER, required=False)
+@store_options
 @click.option(
     "--limit", type=click.IntRange(1), default=50, show_default=True, help="Of open, and of finished, cases."
 )
@@ -22,12 +21,9 @@ from couchside.errors import InputError
 def cases(case_id: int | None, limit: int, out: Path | None, as_json: bool, **overrides: Any) -> None:
     """List the queue with its reasons, or show one case."""
     from cli import tables
-    from couchside.settings import load_settings
-    from db import queue
-    from db.database import Database
+    from db import choices, queue
 
-    database = Database(load_settings(**overrides))
-    database.require_tables()
+    database = open_database(overrides)
     if case_id is None:
         if out:
             raise click.UsageError("--out needs a CASE_ID")
@@ -53,3 +49,25 @@ def cases(case_id: int | None, limit: int, out: Path | None, as_json: bool, **ov
         tables.print_queue([case], [])
         if case["report"]:
             tables.print_report(case["report"])
+        if case["state"] == "waiting_for_plan" and (
+            found := choices.list_plans(database, case["patient_id"])
+        ):
+            tables.print_plans(found)
+
+
+@click.command()
+@click.argument("patient_id")
+@store_options
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def plans(patient_id: str, as_json: bool, **overrides: Any) -> None:
+    """List a patient's plans, with the numbers that `choose` and `activate` take."""
+    from cli import tables
+    from db import choices
+
+    found = choices.list_plans(open_database(overrides), patient_id.strip())
+    if as_json:
+        click.echo(json.dumps(found, indent=1))
+    elif found:
+        tables.print_plans(found)
+    else:
+        click.echo("No plan has been received under that patient ID.")

@@ -19,7 +19,7 @@ from cli.supervisor import Supervisor
 from couchside.dicom.read_structures import read_structures
 from couchside.errors import CouchsideError
 from couchside.picture import draw_contours
-from couchside.settings import Destination, Settings
+from couchside.settings import Address, Settings
 from couchside.simulation.course import Course
 from couchside.simulation.phantom import make_phantom
 from db import queue
@@ -69,7 +69,7 @@ def run_demo(out: Path) -> None:
     planning_system.start_server(("127.0.0.1", port), block=False, evt_handlers=[(evt.EVT_C_STORE, receive)])
 
     def export(files: Iterable[bytes]) -> None:
-        send(files, "SCANNER", Destination("COUCHSIDE", "127.0.0.1", dicom_port))
+        send(files, "SCANNER", Address("COUCHSIDE", "127.0.0.1", dicom_port))
 
     rows = []
     click.echo("Starting the listener and the workers...")

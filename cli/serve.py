@@ -5,21 +5,21 @@ from typing import Any
 
 import click
 
-from cli.options import FOLDER, data_option, device_option
+from cli.options import FOLDER, device_option, store_options
 
 
 @click.command(epilog="Example: couchside serve --send-to TPS@planning.example:104")
-@data_option
+@store_options
 @click.option("--dicom-port", type=int, help="[default: 11112]")
 @click.option("--http-port", type=int, help="[default: 8080]")
 @click.option("--send-to", metavar="AET@HOST:PORT", help="Where results that pass are sent.")
-@click.option("--database-url", metavar="URL", help="postgresql://...  [default: SQLite in the data folder]")
+@click.option("--shadow", is_flag=True, default=None, help="Compute, and send nothing.")
 @click.option("--broker-url", metavar="URL", help="redis://...  [default: files in the data folder]")
 @device_option
 def serve(**overrides: Any) -> None:
     """Run the DICOM listener, the workers and the health routes.
 
-    Every setting can also be given as a COUCHSIDE_* environment variable.
+    Options override COUCHSIDE_* environment variables, which override the file that `init` writes.
     """
     from cli import supervisor
     from couchside.settings import load_settings

@@ -105,7 +105,11 @@ def serve(settings: Settings) -> None:
                 settings.ae_title,
                 settings.dicom_host,
                 settings.dicom_port,
-                settings.send_to or "no destination",
+                ", ".join(
+                    each.address + " (shadow mode: not sent)" * each.shadow
+                    for each in settings.all_destinations.values()
+                )
+                or "no destination",
                 settings.data,
             )
         supervisor.watch()

@@ -63,6 +63,27 @@ def print_report(report: Mapping[str, Any]) -> None:
     Console(soft_wrap=True).print(_plain(lines))
 
 
+def print_plans(plans: Sequence[Mapping[str, Any]]) -> None:
+    print_table(
+        ["Plan", "Label", "Name", "CT", "Received", "State", "Active", "Reasons"],
+        (
+            [
+                *(plan[key] for key in ("id", "label", "patient_name")),
+                (plan["ct_scanned"] or "")[:8],
+                _local(plan["received"]),
+                plan["state"],
+                "active" * plan["active"],
+                plan["reasons"],
+            ]
+            for plan in plans
+        ),
+    )
+
+
+def _local(moment: str) -> str:
+    return f"{datetime.fromisoformat(moment).astimezone():%m-%d %H:%M}"
+
+
 def print_queue(cases: Sequence[Mapping[str, Any]], problems: Sequence[Mapping[str, Any]]) -> None:
     if not cases:
         print("No cases yet.")
@@ -72,7 +93,7 @@ def print_queue(cases: Sequence[Mapping[str, Any]], problems: Sequence[Mapping[s
             (
                 [
                     case["id"],
-                    f"{datetime.fromisoformat(case['received']).astimezone():%m-%d %H:%M}",
+                    _local(case["received"]),
                     *(case[key] for key in ("patient_id", "state", "export", "lowest_bound", "reasons")),
                 ]
                 for case in cases

@@ -1,38 +1,71 @@
-"""The services' settings, read from `COUCHSIDE_*` environment variables."""
+"""The services' settings: one TOML file, then `COUCHSIDE_*` environment variables, then options.
 
+`couchside init` writes the file from the descriptions and examples here.
+"""
+
+import difflib
 import ipaddress
+import json
+import os
 import re
+import ssl
+import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    DirectoryPath,
+    Field,
+    FilePath,
+    ValidationError,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from couchside.errors import InputError
 
+DEFAULT_FILE = Path("couchside.toml")
+FILE_VARIABLE = "COUCHSIDE_CONFIG"
+_PREFIX = "COUCHSIDE_"
 _AE_TITLE = r"[ -\[\]-~]{1,16}"
 
 
-class Destination(NamedTuple):
+class Address(NamedTuple):
     ae_title: str
     host: str
     port: int
 
     @classmethod
-    def parse(cls, text: str) -> "Destination":
-        found = re.fullmatch(rf"({_AE_TITLE})@\[?([\w.:-]+)\]?:(\d{{1,5}})", text)
+    def parse(cls, text: str) -> "Address":
+        found = re.fullmatch(rf"({_AE_TITLE}?) *@ *\[?([\w.:-]+)\]?: *(\d{{1,5}})", text)
         if not found or not 0 < int(found[3]) < 65536:
             raise ValueError(f"{text!r} is not AET@HOST:PORT, with an AE title of at most 16 characters")
         return cls(found[1], found[2], int(found[3]))
 
 
-def _destination(text: str) -> str:
-    Destination.parse(text)
+def _address(text: str) -> str:
+    Address.parse(text)
     return text
 
 
+def check_ae_title(text: str) -> str:
+    if not re.fullmatch(_AE_TITLE, text):
+        raise ValueError(f"{text!r} is not an AE title of at most 16 ASCII characters")
+    return text
+
+
+def _title_alone(text: str) -> str:
+    if "@" in text:
+        raise ValueError(f"{text!r} must be an AE title alone, without an address")
+    return check_ae_title(text)
+
+
 def _sender(text: str) -> str:
-    if not (found := re.fullmatch(rf"({_AE_TITLE})@(.+)", text)):
+    if not (found := re.fullmatch(rf"({_AE_TITLE}?) *@ *\[?([^@\]]+)\]?", text)):
         raise ValueError(f"{text!r} is not AET@ADDRESS")
     return f"{found[1]}@{ipaddress.ip_address(found[2])}"
 
@@ -41,61 +74,284 @@ def _split(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
-Port = Annotated[int, Field(gt=0, lt=65536)]
-Seconds = Annotated[float, Field(gt=0, le=3600)]
+def _no_truth(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("this takes a number")
+    return value
+
+
+_Absolute = BeforeValidator(
+    lambda path: Path(path).expanduser().resolve() if isinstance(path, str | Path) else path
+)
+Port = Annotated[int, Field(gt=0, lt=65536), BeforeValidator(_no_truth)]
+Seconds = Annotated[float, Field(gt=0, le=3600), BeforeValidator(_no_truth)]
+File = Annotated[FilePath, _Absolute]
+Folder = Annotated[DirectoryPath, _Absolute]
+AddressText = Annotated[str, AfterValidator(_address)]
+Titles = Annotated[list[Annotated[str, AfterValidator(_title_alone)]], NoDecode, BeforeValidator(_split)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, frozen=True)
+
+
+class Tls(_Table):
+    certificate: File = Field(description="Our certificate, in PEM.", examples=["couchside.crt"])
+    key: File = Field(description="Its private key, in PEM, with no passphrase.", examples=["couchside.key"])
+    trusted: File = Field(
+        description="The authorities, or the peers' own certificates, that we trust, in PEM.",
+        examples=["clinic-ca.crt"],
+    )
+    incoming: bool = Field(True, description="Whether senders must use TLS and show a certificate.")
+
+    def context(self, server: bool) -> ssl.SSLContext:
+        """Each side must show a trusted certificate, and a server's must name its host."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version, context.verify_mode = ssl.TLSVersion.TLSv1_2, ssl.CERT_REQUIRED
+        try:
+            context.load_verify_locations(self.trusted)
+        except OSError as error:
+            raise ValueError(f"trusted cannot be read as PEM certificates: {error.strerror}") from None
+        try:
+            context.load_cert_chain(self.certificate, self.key, password="")
+        except OSError as error:
+            raise ValueError(
+                f"certificate and key are no PEM pair without a passphrase: {error.strerror}"
+            ) from None
+        return context
+
+    @model_validator(mode="after")
+    def _load_once(self) -> Self:
+        self.context(server=True)
+        return self
+
+
+class Peer(_Table):
+    address: AddressText = Field(description="AET@HOST:PORT.", examples=["PEER@peer.example:104"])
+    tls: bool | None = Field(
+        None, description="Whether to use TLS. Unless set, we do if there is a [tls] table.", examples=[False]
+    )
+
+
+class Destination(Peer):
+    senders: Titles = Field([], description="Only scans from these AE titles go here. None means all.")
+    holes: Literal["nested", "keyhole"] = Field(
+        "nested", description='How holes are drawn: "nested" or "keyhole".'
+    )
+    rigid_reg: bool = Field(False, description="Also send the rigid registration.")
+    deformable_reg: bool = Field(False, description="Also send the deformable registration.")
+    flagged: Literal["hold", "send"] = Field(
+        "hold", description='"hold" a flagged case, or "send" it with REVIEW in its label.'
+    )
+    shadow: bool = Field(False, description="Compute, and send nothing here.")
+
+
+class Archive(Peer):
+    retrieve: Literal["get", "move"] = Field(
+        "get",
+        description='"get" uses C-GET. With "move", the archive must know our listener by our AE title.',
+    )
 
 
 class Settings(BaseSettings):
-    """docs/service.md describes each one."""
-
     model_config = SettingsConfigDict(
-        env_prefix="COUCHSIDE_", env_ignore_empty=True, str_strip_whitespace=True, frozen=True
+        env_prefix=_PREFIX,
+        env_nested_delimiter="__",
+        env_ignore_empty=True,
+        str_strip_whitespace=True,
+        frozen=True,
     )
 
-    data: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] = Path("couchside-data")
-    ae_title: Annotated[str, Field(pattern=f"^{_AE_TITLE}$")] = "COUCHSIDE"
-    dicom_host: Annotated[str, AfterValidator(lambda host: str(ipaddress.ip_address(host)))] = "127.0.0.1"
-    dicom_port: Port = 11112
-    http_port: Port = 8080
-    send_to: Annotated[str, AfterValidator(_destination)] | None = None
+    data: Annotated[Path, _Absolute] = Field(
+        Path("couchside-data"), description="The folder for files, and for the embedded database and queue."
+    )
+    ae_title: Annotated[str, AfterValidator(_title_alone)] = Field(
+        "COUCHSIDE", description="Our AE title when we call others."
+    )
+    dicom_host: Annotated[str, AfterValidator(lambda host: str(ipaddress.ip_address(host)))] = Field(
+        "127.0.0.1", description="The IP address to listen on. Beyond loopback it needs allowed_senders."
+    )
+    dicom_port: Port = Field(11112, description="The listener's port.")
+    http_port: Port = Field(8080, description="The port of the HTTP routes.")
     allowed_senders: Annotated[
         list[Annotated[str, AfterValidator(_sender)]], NoDecode, BeforeValidator(_split)
-    ] = []
-    cbct_senders: Annotated[list[str], NoDecode, BeforeValidator(_split)] = []
-    database_url: Annotated[str, Field(pattern=r"^(sqlite|postgresql(\+psycopg)?)://")] | None = None
-    broker_url: Annotated[str, Field(pattern="^rediss?://")] | None = None
-    device: Literal["cpu", "cuda"] | None = None
-    settle_seconds: Seconds = 1.0
-    idle_seconds: Seconds = 30.0
-    lease_seconds: Seconds = 20.0
+    ] = Field([], description="Who may send, each as AET@IP-ADDRESS.", examples=[["LINAC1@192.0.2.10"]])
+    cbct_senders: Titles = Field([], description="AE titles whose every CT is a CBCT.", examples=[["LINAC1"]])
+    send_to: AddressText | None = Field(
+        None,
+        description="One destination with default choices, as AET@HOST:PORT.",
+        examples=["TPS@planning.example:104"],
+    )
+    shadow: bool = Field(
+        False, description="Compute, and send nothing to any destination: for commissioning."
+    )
+    database_url: Annotated[str, Field(pattern=r"^(sqlite|postgresql(\+psycopg)?)://")] | None = Field(
+        None,
+        description="A PostgreSQL database that exists, in place of SQLite.",
+        examples=["postgresql://USER:PASSWORD@db.example/couchside"],
+    )
+    broker_url: Annotated[str, Field(pattern="^rediss?://")] | None = Field(
+        None,
+        description="A Redis server, in place of the queue in files.",
+        examples=["redis://redis.example:6379/0"],
+    )
+    device: Literal["cpu", "cuda"] | None = Field(
+        None, description='"cpu" or "cuda". Unless set, a GPU if there is one.', examples=["cpu"]
+    )
+    models: Folder | None = Field(
+        None, description="A model bundle's folder, in place of the shipped models.", examples=["models"]
+    )
+    rules: File | None = Field(
+        None, description="The clinic's structure rules, a TOML file.", examples=["rules.toml"]
+    )
+    settle_seconds: Seconds = Field(1.0, description="The wait for more slices after a clean release.")
+    idle_seconds: Seconds = Field(
+        30.0, description="The wait for more slices on an association that stays open."
+    )
+    lease_seconds: Seconds = Field(20.0, description="How long a silent worker keeps its job.")
+    tls: Tls | None = Field(None, description="TLS in both directions, with client certificates.")
+    archive: Archive | None = Field(None, description="Where `couchside pull` looks.")
+    destinations: dict[str, Destination] = Field(
+        {}, description="Where results go. Repeat the table, under another name, for each destination."
+    )
+
+    @classmethod
+    def settings_customise_sources(cls, settings_cls: Any, *_: Any, **sources: Any) -> tuple[Any, ...]:
+        """`_file` holds the file's values. None there shuts the environment out too."""
+        given = sources["init_settings"]
+        file = given.init_kwargs.pop("_file", {})
+        return (given,) if file is None else (given, sources["env_settings"], lambda: file)
 
     @model_validator(mode="after")
-    def _guard_the_port(self) -> Self:
+    def _check_together(self) -> Self:
         if not ipaddress.ip_address(self.dicom_host).is_loopback and not self.allowed_senders:
             raise ValueError("a dicom_host beyond loopback needs allowed_senders")
+        if self.send_to and "send_to" in self.destinations:
+            raise ValueError("destinations.send_to: that name is taken by the setting send_to")
+        peers = {"archive": self.archive} | {f"destinations.{k}": v for k, v in self.destinations.items()}
+        for key, peer in peers.items():
+            if peer and peer.tls and not self.tls:
+                raise ValueError(f"{key}.tls: it needs a [tls] table with our certificate")
         return self
+
+    @property
+    def all_destinations(self) -> dict[str, Destination]:
+        """By name, with `send_to` among them and `shadow` applied."""
+        short = {"send_to": Destination.model_validate({"address": self.send_to})} if self.send_to else {}
+        return {
+            name: each.model_copy(update={"shadow": each.shadow or self.shadow})
+            for name, each in (short | self.destinations).items()
+        }
+
+    def routes(self, sender: str) -> dict[str, Destination]:
+        """Return the destinations of this sender's scans."""
+        return {k: v for k, v in self.all_destinations.items() if not v.senders or sender in v.senders}
+
+    def tls_towards(self, peer: Peer) -> ssl.SSLContext | None:
+        return self.tls.context(server=False) if self.tls and peer.tls is not False else None
 
     @classmethod
     def isolated(cls, **values: Any) -> Self:
         """Ignore the environment, which could point a demo or a benchmark at a clinic's database."""
-        return cls(**{name: field.default for name, field in cls.model_fields.items()} | values)
+        values["_file"] = None
+        return cls(**values)
 
     def to_environment(self) -> dict[str, str]:
-        """Return the variables that give a child process these same settings."""
-        return {
-            f"COUCHSIDE_{key.upper()}": ",".join(value) if isinstance(value, list) else str(value)
-            for key, value in self
+        """Return the variables that give a child process these same settings, and no file's."""
+        return {FILE_VARIABLE: os.devnull} | {
+            _PREFIX + key.upper(): _variable(value)
+            for key, value in self.model_dump(mode="json").items()
             if value is not None
         }
 
 
-def load_settings(**overrides: Any) -> Settings:
-    """Read the environment, with the overrides that are not None. A mistake is named by its key."""
+def _variable(value: Any) -> str:
+    if isinstance(value, dict):
+        return json.dumps(value)
+    return ",".join(value) if isinstance(value, list) else str(value)
+
+
+def _types(annotation: Any) -> list[Any]:
+    return [annotation, *(each for part in get_args(annotation) for each in _types(part))]
+
+
+def table_of(annotation: Any) -> type[BaseModel] | None:
+    """Return the model of a field that is a table, or several named ones."""
+    classes = (each for each in _types(annotation) if get_origin(each) is None and isinstance(each, type))
+    return next((each for each in classes if issubclass(each, BaseModel)), None)
+
+
+def _anchored(values: dict[str, Any], model: type[BaseModel], folder: Path) -> dict[str, Any]:
+    """Return a file's values with its paths joined to its folder. An empty text sets nothing."""
+    found = dict(values)
+    for key, field in model.model_fields.items():
+        value, table = values.get(key), table_of(field.annotation)
+        if isinstance(value, str) and not value.strip():
+            del found[key]
+            value = None
+        if Path in _types(field.annotation):
+            if isinstance(path := field.default if value is None else value, str | Path):
+                found[key] = folder / Path(str(path).strip()).expanduser()
+        elif table and isinstance(value, dict) and get_origin(field.annotation) is not dict:
+            found[key] = _anchored(value, table, folder)
+    return found
+
+
+def _read_file(path: Path) -> dict[str, Any]:
     try:
-        return Settings(**{key: value for key, value in overrides.items() if value is not None})
+        return _anchored(tomllib.loads(path.read_text("utf-8-sig")), Settings, path.absolute().parent)
+    except OSError as error:
+        raise InputError(f"cannot read the settings file {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise InputError(f"the settings file {path} must be saved as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"the settings file {path} is not valid TOML: {error}") from None
+
+
+def _nearest(key: str) -> str | None:
+    tables = filter(None, (table_of(field.annotation) for field in Settings.model_fields.values()))
+    known = {name for model in tables for name in model.model_fields} | set(Settings.model_fields)
+    return next(iter(difflib.get_close_matches(key.lower(), known, 1, 0.8)), None)
+
+
+def _describe(mistake: Any) -> str:
+    keys, cause = [key for key in mistake["loc"] if isinstance(key, str)], mistake["msg"]
+    if mistake["type"] == "extra_forbidden":
+        near, cause = _nearest(keys[-1]), "there is no such setting"
+        if near == keys[-1]:
+            cause += " here (a key belongs to the last [table] above it)"
+        elif near:
+            cause += f" (did you mean {near}?)"
+    return ": ".join(filter(None, [".".join(keys), cause.removeprefix("Value error, ")]))
+
+
+def _misspelt_variables() -> list[str]:
+    """Only near misses count, since container platforms make up variables from a service's name."""
+    ours = (name for name in os.environ if name.upper().startswith(_PREFIX))
+    keys = {name: name[len(_PREFIX) :].lower().split("__")[0] for name in ours}
+    return [
+        f"{name}: there is no such setting (did you mean {near[0]}?)"
+        for name, key in keys.items()
+        if key not in Settings.model_fields
+        and (near := difflib.get_close_matches(key, Settings.model_fields, 1, 0.8))
+    ]
+
+
+def load_settings(config: Path | None = None, **overrides: Any) -> Settings:
+    """Read the file, the environment and the overrides that are not None. A mistake is named by its key.
+
+    The file is `config`, or else the one that COUCHSIDE_CONFIG names, or else ./couchside.toml if it exists.
+    """
+    path = config or os.environ.get(FILE_VARIABLE) or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
+    values: dict[str, Any] = {"_file": _read_file(Path(path)) if path else {}}
+    values |= {key: value for key, value in overrides.items() if value is not None}
+    mistakes = _misspelt_variables()
+    try:
+        settings = Settings(**values)
     except ValidationError as error:
-        mistakes = (
-            ": ".join([*map(str, mistake["loc"][:1]), mistake["msg"].removeprefix("Value error, ")])
-            for mistake in error.errors()
-        )
-        raise InputError(f"bad setting: {'; '.join(mistakes)}") from None
+        mistakes += map(_describe, error.errors())
+    except SettingsError as error:
+        mistakes.append(f"{error}; a table in a variable is JSON")
+    if mistakes:
+        raise InputError(f"bad setting: {'; '.join(mistakes)}")
+    return settings

@@ -8,8 +8,9 @@ from pathlib import Path
 from couchside.errors import InputError
 
 
-def _sync_folder(folder: Path) -> None:
-    handle = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's names, are on the disk."""
+    handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)
     finally:
@@ -20,13 +21,28 @@ class FileStore:
     def __init__(self, root: Path) -> None:
         self.root = root
 
+    def make_folder(self, folder: str) -> Path:
+        path = self.root / folder
+        if not path.is_dir():
+            path.mkdir(mode=0o700, exist_ok=True)
+            sync(self.root)
+        return path
+
+    def adopt(self, folder: str, files: dict[str, Path]) -> dict[str, str]:
+        """Like `put`, for files that are already synced. Both dictionaries are keyed by checksum."""
+        path = self.make_folder(folder)
+        for checksum, source in files.items():
+            try:
+                os.link(source, path / f"{checksum}.dcm")
+            except OSError:  # it is there, perhaps damaged, or the volume has no hard links
+                self.put(folder, source.read_bytes())
+        sync(path)
+        return {checksum: f"{folder}/{checksum}.dcm" for checksum in files}
+
     def put(self, folder: str, data: bytes, suffix: str = ".dcm") -> str:
         """Return the file's name within the store, once it would survive a power cut."""
         name = f"{folder}/{hashlib.sha256(data).hexdigest()}{suffix}"
-        path = self.root / name
-        if not path.parent.is_dir():
-            path.parent.mkdir(mode=0o700, exist_ok=True)
-            _sync_folder(self.root)
+        path = self.make_folder(folder).parent / name
         handle, temporary = tempfile.mkstemp(suffix=".part", dir=path.parent)
         try:
             with os.fdopen(handle, "wb") as file:
@@ -37,7 +53,7 @@ class FileStore:
         except OSError:
             Path(temporary).unlink(missing_ok=True)
             raise
-        _sync_folder(path.parent)
+        sync(path.parent)
         return name
 
     def get(self, name: str) -> bytes:
@@ -50,3 +66,8 @@ class FileStore:
 def patient_folder(dicom_id: str, issuer: str) -> str:
     """All of a patient's files lie in one folder."""
     return "patient-" + hashlib.sha256(repr((dicom_id, issuer)).encode()).hexdigest()[:20]
+
+
+def folder_of(file: str) -> str:
+    """Return the folder of a stored file, so that what is made from it can lie beside it."""
+    return file.split("/")[0]

@@ -1,20 +1,60 @@
 """Load the stored objects that a plan or a case was made from."""
 
 import io
+from collections.abc import Sequence
+from itertools import accumulate
 
+import numpy as np
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from couchside.dicom.inputs import Objects
-from couchside.dicom.objects import read_object
+from couchside.dicom.objects import Header, Kind, read_object
+from couchside.dicom.series import stack
+from couchside.errors import IncompleteSeriesError
 from db.database import Database
-from db.models import Instance
+from db.models import Instance, Patient, Series
 
 
-def slice_files(session: Session, series_id: int | None, slices: int) -> list[str]:
-    """Return the files of a series as it stood when it had this many slices."""
-    query = select(Instance.file).where(Instance.series_id == series_id).order_by(Instance.id)
-    return list(session.scalars(query.limit(slices)))
+def slice_headers(session: Session, series: Series) -> list[Header]:
+    return list(
+        map(Header.from_json, session.scalars(select(Instance.header).filter_by(series_id=series.id)))
+    )
+
+
+def without_gaps(headers: Sequence[Header]) -> list[int]:
+    """Return the indices of all slices or, if they have gaps, of their longest unbroken run."""
+    try:
+        stack(headers)
+    except IncompleteSeriesError:
+        planes = np.array([header.plane[:9] for header in headers])
+        heights = planes[:, :3] @ np.cross(planes[0, 3:6], planes[0, 6:9])
+        order = np.argsort(heights)
+        steps = np.diff(heights[order])
+        runs = np.split(order, np.flatnonzero(steps > 1.5 * steps.min(initial=np.inf)) + 1)
+        return max(runs, key=len).tolist()
+    return list(range(len(headers)))
+
+
+def slice_files(session: Session, series: Series, slices: int) -> list[str]:
+    """Return the files to read of a series as it stood when it had this many slices."""
+    query = select(Instance.file, Instance.header).filter_by(series_id=series.id).order_by(Instance.id)
+    rows = session.execute(query).all()
+    count = sum(total <= slices for total in accumulate(row.header["frames"] for row in rows))
+    if series.accepted_slices == slices:
+        return [rows[i].file for i in without_gaps([Header.from_json(row.header) for row in rows[:count]])]
+    return [row.file for row in rows[:count]]
+
+
+def registration_files(session: Session, cbct: Header) -> list[str]:
+    """Return the registrations that may hold this scan's couch match, oldest first."""
+    query = select(Instance).join(Patient).filter_by(dicom_id=cbct.identity.patient_id)
+    return [
+        instance.file
+        for instance in session.scalars(query.where(Instance.kind == Kind.REGISTRATION).order_by(Instance.id))
+        if not (header := Header.from_json(instance.header)).ours
+        and (cbct.frame_uid in header.refers_to or cbct.series_uid in header.series_uids)
+    ]
 
 
 def read_objects(database: Database, files: list[str]) -> Objects:

@@ -91,19 +91,19 @@ def fail(session: Session, lease: Lease, cause: str, retry: bool) -> None:
 def needing_attention(session: Session, republish_seconds: float) -> list[Job]:
     """Return the jobs whose lease has ended, or whose message was never sent or may be lost.
 
-    Plans are prepared one at a time and only while no case is open, so that no patient waits
-    behind a pile of them.
+    Plans and historic scans are worked on one at a time and only while no other case is open, so
+    that no patient waits behind a pile of them.
     """
     unfinished = select(Job).where(Job.state.in_([JobState.DUE, JobState.RUNNING])).order_by(Job.id)
     found, moment = [], now()
     open_jobs = list(session.scalars(unfinished))
-    busy = any(job.kind is JobKind.ADAPT for job in open_jobs)
+    busy = any(job.kind is JobKind.ADAPT and not job.background for job in open_jobs)
     for job in open_jobs:
-        running, held_back = job.state is JobState.RUNNING, busy and job.kind is JobKind.PREPARE
+        running, held_back = job.state is JobState.RUNNING, busy and job.background
         unsent = job.published_at is None or job.published_at <= now(-republish_seconds)
         if job.due_at <= moment and (running or (unsent and not held_back)):
             found.append(job)
-        busy |= job.kind is JobKind.PREPARE
+        busy |= job.background
     return found
 
 

@@ -49,6 +49,8 @@ class ExportState(StrEnum):
     SENT = "sent"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    HELD = "held"
+    SHADOW = "shadow"
 
 
 class JobKind(StrEnum):
@@ -104,20 +106,48 @@ class Series(Base):
     header: Mapped[dict[str, Any]]
     """The first slice's."""
     sender: Mapped[str] = mapped_column(index=True)
+    scanned: Mapped[str]
+    """As much of YYYYMMDDHHMM, in the scanner's time, as the first slice tells."""
     role: Mapped[SeriesRole] = mapped_column(default=SeriesRole.UNKNOWN)
     state: Mapped[SeriesState] = mapped_column(default=SeriesState.RECEIVING)
     reason: Mapped[str | None]
     """Why it is not sealed, or a doubt about it although it is."""
     slices: Mapped[int] = mapped_column(default=0)
     """Slices are only ever added, so this is also the series' revision."""
-    lists_checked: Mapped[int] = mapped_column(default=0)
-    """How many structure sets referred to it when it was last judged."""
+    accepted_slices: Mapped[int | None]
+    """The revision that a person took although it is incomplete."""
+    judged_on: Mapped[str] = mapped_column(default="")
+    """A summary of the evidence when it was last judged."""
     released: Mapped[bool] = mapped_column(default=False)
     """Whether the association that brought the last slice has ended cleanly."""
     quiet_at: Mapped[datetime] = mapped_column(default=now)
     """When to stop waiting for more slices."""
 
     patient: Mapped[Patient] = relationship()
+
+
+class Fetch(Base):
+    """A series that was imported or pulled, rather than sent to us."""
+
+    __tablename__ = "fetches"
+
+    series_uid: Mapped[str] = mapped_column(index=True)
+    objects: Mapped[int | None]
+    """How many the archive said that it has."""
+
+
+class Refusal(Base):
+    """An object or an association that was turned away. A repeat is counted, not added."""
+
+    __tablename__ = "refusals"
+
+    sender: Mapped[str]
+    cause: Mapped[str]
+    series_uid: Mapped[str] = mapped_column(index=True)
+    sop_uid: Mapped[str]
+    file: Mapped[str | None]
+    times: Mapped[int]
+    at: Mapped[datetime] = mapped_column(index=True)
 
 
 class Instance(Base):
@@ -128,8 +158,11 @@ class Instance(Base):
 
     patient_id: Mapped[int] = mapped_column(ForeignKey("patients.id"))
     series_id: Mapped[int | None] = mapped_column(ForeignKey("series.id"), index=True)
+    series_uid: Mapped[str] = mapped_column(index=True)
     kind: Mapped[str]
     content: Mapped[str]
+    coding: Mapped[str]
+    """A slice's transfer syntax, if that changes the bytes of its pixels."""
     header: Mapped[dict[str, Any]]
     file: Mapped[str]
     received_at: Mapped[datetime] = mapped_column(default=now)
@@ -146,10 +179,25 @@ class Plan(Base):
     state: Mapped[PlanState] = mapped_column(default=PlanState.WAITING_FOR_CT)
     reasons: Mapped[list[str]] = mapped_column(default=list)
     """Why it is not ready, or why its results need review although it is."""
+    verification: Mapped[bool] = mapped_column(default=False)
+    """Whether only verification plans use the structure set, which makes it a phantom's."""
     prepared_file: Mapped[str | None]
 
     structure_set: Mapped[Instance] = relationship()
     series: Mapped[Series | None] = relationship()
+
+
+class Choice(Base):
+    """A structure set that a person chose. The newest row for a subject counts."""
+
+    __tablename__ = "choices"
+
+    patient_id: Mapped[int] = mapped_column(ForeignKey("patients.id"), index=True)
+    subject: Mapped[str]
+    """A CBCT's series UID, a treatment plan's UID, or empty for the patient's active mark."""
+    structure_set_id: Mapped[int | None] = mapped_column(ForeignKey("instances.id"))
+    seen: Mapped[int]
+    """The patient's newest instance at the time: the person knew of nothing later."""
 
 
 class Case(Base):
@@ -164,12 +212,18 @@ class Case(Base):
     reasons: Mapped[list[str]] = mapped_column(default=list)
     report: Mapped[dict[str, Any] | None]
     rtstruct_file: Mapped[str | None]
+    rigid_reg_file: Mapped[str | None]
+    deformable_reg_file: Mapped[str | None]
+    historic: Mapped[bool] = mapped_column(default=False)
+    """Whether the scan was fetched long after it was made, so that no patient waits for it."""
     created_at: Mapped[datetime] = mapped_column(default=now)
+    matched_at: Mapped[datetime | None]
+    """When it got its plan."""
 
     series: Mapped[Series] = relationship()
     plan: Mapped[Plan | None] = relationship()
     structures: Mapped[list["StructureResult"]] = relationship(order_by="StructureResult.id")
-    exports: Mapped[list["Export"]] = relationship(back_populates="case")
+    exports: Mapped[list["Export"]] = relationship(back_populates="case", order_by="Export.id")
 
 
 class StructureResult(Base):
@@ -192,9 +246,13 @@ class Export(Base):
 
     case_id: Mapped[int] = mapped_column(ForeignKey("cases.id"), index=True)
     destination: Mapped[str]
+    """Its name in the settings, which say at each attempt where and how to send."""
+    address: Mapped[str]
+    delivered: Mapped[bool] = mapped_column(default=False)
+    """Whether it was ever sent, whatever became of a resend."""
     state: Mapped[ExportState] = mapped_column(default=ExportState.PENDING)
     remark: Mapped[str | None]
-    """The last error, or the destination's warning."""
+    """The last error, the destination's warning, or why it is not sent."""
 
     case: Mapped[Case] = relationship(back_populates="exports")
 
@@ -206,6 +264,8 @@ class Job(Base):
 
     kind: Mapped[JobKind]
     subject_id: Mapped[int]
+    background: Mapped[bool] = mapped_column(default=False)
+    """Whether it gives way to cases that a patient may be waiting for."""
     state: Mapped[JobState] = mapped_column(default=JobState.DUE, index=True)
     attempt: Mapped[int] = mapped_column(default=0)
     due_at: Mapped[datetime] = mapped_column(default=now)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session, joinedload, selectinload
 
 from couchside.errors import InputError
@@ -11,11 +11,13 @@ from db.models import (
     AuditEvent,
     Case,
     CaseState,
+    Export,
     ExportState,
     Instance,
     Patient,
     Plan,
     PlanState,
+    Refusal,
     Series,
     SeriesRole,
     SeriesState,
@@ -23,6 +25,8 @@ from db.models import (
 )
 
 _RECENT_SECONDS = 7 * 24 * 3600
+_UNDELIVERED = [ExportState.FAILED, ExportState.HELD, ExportState.PENDING, ExportState.SENDING]
+_WORST_FIRST: list[str] = [*_UNDELIVERED, ExportState.SENT, ExportState.SHADOW, ExportState.CANCELLED]
 
 
 def _describe(case: Case) -> dict[str, Any]:
@@ -31,16 +35,20 @@ def _describe(case: Case) -> dict[str, Any]:
         for s in case.structures
         if s.role in ("organ", "target") and s.dice_lower_bound is not None
     ]
-    remarks = [f"Export to {e.destination} {e.state}: {e.remark}" for e in case.exports if e.remark]
+    remarks = [f"Export to {e.address} {e.state}: {e.remark}" for e in case.exports if e.remark]
     if case.state is CaseState.PASSED and not case.exports:
-        remarks.append("Not sent: no destination is set.")
+        remarks.append("Not sent: no destination is set for its sender.")
     return {
         "id": case.id,
         "received": f"{case.created_at:%Y-%m-%dT%H:%M:%S}Z",
         "patient_id": case.series.patient.dicom_id,
         "sender": case.series.sender,
+        "series": case.series_id,
+        "scanned": case.series.scanned,
+        "plan": case.plan.structure_set_id if case.plan else None,
         "state": str(case.state),
-        "export": str(case.exports[-1].state) if case.exports else None,
+        "export": min((str(export.state) for export in case.exports), key=_WORST_FIRST.index, default=None),
+        "exports": {export.destination: str(export.state) for export in case.exports},
         "lowest_bound": min(scored, default=None),
         "reasons": case.reasons + remarks,
         "rtstruct": case.rtstruct_file,
@@ -59,10 +67,11 @@ def list_cases(database: Database, limit: int) -> list[dict[str, Any]]:
     query = select(Case).order_by(Case.id.desc()).limit(limit)
     query = query.options(
         joinedload(Case.series).joinedload(Series.patient),
+        joinedload(Case.plan),
         selectinload(Case.structures),
         selectinload(Case.exports),
     )
-    undelivered = Case.exports.any(state=ExportState.PENDING) | Case.exports.any(state=ExportState.FAILED)
+    undelivered = Case.exports.any(Export.state.in_(_UNDELIVERED))
     finished = Case.state.in_([CaseState.PASSED, CaseState.SUPERSEDED]) & ~undelivered
     with database.read() as session:
         return [
@@ -73,38 +82,39 @@ def list_cases(database: Database, limit: int) -> list[dict[str, Any]]:
 def list_problems(database: Database, limit: int) -> list[dict[str, Any]]:
     """Return alerts and refusals of the last week, and the plans and CTs that cannot be used yet."""
     with database.read() as session:
-        found = [*_events(session, limit), *_plans(session, limit), *_unclaimed_series(session, limit)]
+        found = [each for part in (_alerts, _refusals, _plans, _series) for each in part(session, limit)]
     return [dict(zip(("kind", "about", "reason"), problem, strict=True)) for problem in found]
 
 
-def _events(session: Session, limit: int) -> list[tuple[str, str, str]]:
-    recent = (
-        select(AuditEvent)
-        .where(AuditEvent.at > now(-_RECENT_SECONDS))
-        .order_by(AuditEvent.id.desc())
-        .limit(limit)
-    )
+def _alerts(session: Session, limit: int) -> list[tuple[str, str, str]]:
+    recent = select(AuditEvent).where(AuditEvent.event == "alert", AuditEvent.at > now(-_RECENT_SECONDS))
     return [
-        (
-            kind,
-            f"case {event.case_id}" if event.case_id else f"sender {event.detail['sender']}",
-            event.detail["cause"],
-        )
-        for kind in ("alert", "refused")
-        for event in session.scalars(recent.where(AuditEvent.event == kind))
+        ("alert", f"case {event.case_id}" if event.case_id else "intake", event.detail["cause"])
+        for event in session.scalars(recent.order_by(AuditEvent.id.desc()).limit(limit))
+    ]
+
+
+def _refusals(session: Session, limit: int) -> list[tuple[str, str, str]]:
+    query = select(Refusal.sender, Refusal.cause, func.sum(Refusal.times)).group_by(
+        Refusal.sender, Refusal.cause
+    )
+    query = query.where(Refusal.at > now(-_RECENT_SECONDS)).order_by(func.max(Refusal.at).desc())
+    return [
+        ("refused", f"sender {sender}", cause if times == 1 else f"{cause} ({times} times)")
+        for sender, cause, times in session.execute(query.limit(limit))
     ]
 
 
 def _plans(session: Session, limit: int) -> list[tuple[str, str, str]]:
     query = select(Plan, Patient.dicom_id).join(Instance, Plan.structure_set).join(Patient)
-    query = query.where(Plan.state.in_([PlanState.WAITING_FOR_CT, PlanState.UNUSABLE]))
+    query = query.where(Plan.state.in_([PlanState.WAITING_FOR_CT, PlanState.UNUSABLE]), ~Plan.verification)
     return [
         ("plan", f"patient {dicom_id}", "; ".join(plan.reasons))
         for plan, dicom_id in session.execute(query.order_by(Plan.id.desc()).limit(limit))
     ]
 
 
-def _unclaimed_series(session: Session, limit: int) -> list[tuple[str, str, str]]:
+def _series(session: Session, limit: int) -> list[tuple[str, str, str]]:
     query = select(Series).where(Series.role == SeriesRole.UNKNOWN, Series.state != SeriesState.RECEIVING)
     why = "No structure set refers to this CT, and nothing marks it as a CBCT (see cbct_senders)."
     return [

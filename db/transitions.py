@@ -8,6 +8,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from couchside.report import Report
+from couchside.settings import Settings
 from db.models import (
     AuditEvent,
     Case,
@@ -20,16 +21,19 @@ from db.models import (
     PlanState,
     Series,
     StructureResult,
+    now,
 )
 
 log = logging.getLogger(__name__)
 
+SHADOW_REMARK = "nothing is sent in shadow mode"
 HELD = frozenset({CaseState.WAITING_FOR_SCAN, CaseState.WAITING_FOR_PLAN})
 _NEXT = {
     CaseState.WAITING_FOR_SCAN: {*HELD, CaseState.QUEUED, CaseState.FAILED},
     CaseState.WAITING_FOR_PLAN: {*HELD, CaseState.QUEUED, CaseState.FAILED},
     CaseState.QUEUED: {CaseState.RUNNING},
     CaseState.RUNNING: {CaseState.QUEUED, CaseState.PASSED, CaseState.NEEDS_REVIEW, CaseState.FAILED},
+    CaseState.FAILED: {CaseState.WAITING_FOR_PLAN},
 }
 
 
@@ -51,26 +55,49 @@ def open_case(session: Session, series: Series) -> Case:
     return case
 
 
-def queue_case(session: Session, case: Case, plan: Plan) -> None:
-    case.plan = plan
+def queue_case(session: Session, case: Case, plan: Plan, historic: bool) -> None:
+    case.plan, case.historic, case.matched_at = plan, historic, now()
     move_case(session, case, CaseState.QUEUED)
-    session.add(Job(kind=JobKind.ADAPT, subject_id=case.id))
+    session.add(Job(kind=JobKind.ADAPT, subject_id=case.id, background=historic))
 
 
-def finish_case(session: Session, case: Case, report: Report, file: str, destination: str | None) -> None:
-    """Record a result and, if it passed, its export."""
+def finish_case(session: Session, case: Case, report: Report, settings: Settings) -> None:
+    """Record the report and the exports of a case whose files are set."""
     move_case(session, case, CaseState(report.status), report.reasons)
-    case.report, case.rtstruct_file = json.loads(report.to_json()), file
+    case.report = json.loads(report.to_json())
     copied = ("role", "rule", "predicted_dice", "dice_lower_bound", "volume_cc", "flagged")
     case.structures = [
         StructureResult(name=name, **{key: getattr(entry, key) for key in copied})
         for name, entry in report.structures.items()
     ]
-    if case.state is CaseState.PASSED and destination:
-        export = Export(case=case, destination=destination)
+    create_exports(session, case, settings)
+
+
+def create_exports(session: Session, case: Case, settings: Settings) -> None:
+    """Give a locked, finished case an export for each destination of its sender that lacks one.
+
+    While the case needs review, a destination that holds flagged cases gets none. So call this
+    again once it has left that state.
+    """
+    done = {export.destination for export in case.exports}
+    for name, destination in settings.routes(case.series.sender).items():
+        if name in done or (case.state is CaseState.NEEDS_REVIEW and destination.flagged == "hold"):
+            continue
+        export = Export(case=case, destination=name, address=destination.address)
         session.add(export)
         session.flush()
-        session.add(Job(kind=JobKind.EXPORT, subject_id=export.id))
+        if destination.shadow:
+            move_export(session, export, ExportState.SHADOW, SHADOW_REMARK)
+        elif case.historic:
+            why = "the scan was imported or pulled, and is not from the last hours; resend it to send it"
+            move_export(session, export, ExportState.HELD, why)
+        else:
+            start_export(session, export)
+
+
+def start_export(session: Session, export: Export) -> None:
+    move_export(session, export, ExportState.PENDING)
+    session.add(Job(kind=JobKind.EXPORT, subject_id=export.id))
 
 
 def supersede_case(session: Session, case: Case, cause: str) -> None:
@@ -78,9 +105,9 @@ def supersede_case(session: Session, case: Case, cause: str) -> None:
     move_case(session, case, CaseState.SUPERSEDED, [cause])
     exports = select(Export).filter_by(case_id=case.id).with_for_update(key_share=True)
     for export in session.scalars(exports.execution_options(populate_existing=True)):
-        if export.state in (ExportState.SENDING, ExportState.SENT):
-            cause = f"{cause} The earlier contours went to {export.destination}: do not use them."
-            session.add(AuditEvent(event="alert", case_id=case.id, detail={"cause": cause}))
+        if export.delivered or export.state is ExportState.SENDING:
+            alert = f"{cause} The earlier contours went to {export.address}: do not use them."
+            session.add(AuditEvent(event="alert", case_id=case.id, detail={"cause": alert}))
             log.warning("case %d: superseded after it was sent", case.id)
         if export.state is not ExportState.SENT:
             move_export(session, export, ExportState.CANCELLED)
@@ -88,7 +115,8 @@ def supersede_case(session: Session, case: Case, cause: str) -> None:
 
 def move_export(session: Session, export: Export, state: ExportState, remark: str | None = None) -> None:
     export.state, export.remark = state, remark
-    detail = {"destination": export.destination, "remark": remark}
+    export.delivered |= state is ExportState.SENT
+    detail = {"destination": export.address, "remark": remark}
     session.add(AuditEvent(event=f"export_{state}", case_id=export.case_id, detail=detail))
     log.info("case %d: export %s%s", export.case_id, state, f" ({remark})" if remark else "")
 
@@ -100,4 +128,4 @@ def move_plan(session: Session, plan: Plan, state: PlanState, reasons: Sequence[
     plan.state, plan.reasons = state, list(reasons)
     session.add(AuditEvent(event=f"plan_{state}", detail={"plan": plan.id, "reasons": plan.reasons}))
     if state is PlanState.READY:
-        session.add(Job(kind=JobKind.PREPARE, subject_id=plan.id))
+        session.add(Job(kind=JobKind.PREPARE, subject_id=plan.id, background=True))

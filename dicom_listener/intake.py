@@ -5,35 +5,43 @@ restart loses nothing.
 """
 
 import logging
+from dataclasses import replace
+from datetime import datetime, timedelta
 
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from couchside.dicom.inputs import belongs_to, plan_reasons
-from couchside.dicom.objects import OUR_MODEL, Header, Kind
+from couchside.dicom.objects import Header, Kind
 from couchside.errors import InputError
 from couchside.settings import Settings
 from db import transitions
 from db.arrivals import lock_patients
+from db.choices import choices
 from db.database import Database
+from db.inputs import slice_headers
 from db.models import (
     AuditEvent,
     Case,
     CaseState,
+    Fetch,
     Instance,
     Patient,
     Plan,
     PlanState,
+    Refusal,
     Series,
     SeriesRole,
     SeriesState,
     now,
 )
-from dicom_listener.matching import choose_plan
-from dicom_listener.sealing import judge, slice_headers
+from dicom_listener.matching import Known, choose_plan, possible_plans
+from dicom_listener.sealing import Evidence, judge
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 60
+_SAME_EXPORT_SECONDS = 600  # a second plan within this time was there all along, and is no replan
+_FRESH = timedelta(hours=12)
 
 
 def look_at_due_patients(database: Database, settings: Settings) -> None:
@@ -47,11 +55,25 @@ def look_at_due_patients(database: Database, settings: Settings) -> None:
             log.exception("intake failed for patient row %d", key)
             with database.write() as session:
                 session.execute(update(Patient).filter_by(id=key).values(due_at=now(_RETRY_SECONDS)))
-                detail = {
-                    "sender": "intake",
-                    "cause": f"Patient row {key} could not be sorted ({type(error).__name__}).",
-                }
-                session.add(AuditEvent(event="alert", detail=detail))
+                cause = f"Patient row {key} could not be sorted ({type(error).__name__})."
+                session.add(AuditEvent(event="alert", detail={"cause": cause}))
+
+
+def look_again_at_unclaimed(database: Database) -> None:
+    """The settings may now say that their sender is a CBCT."""
+    with database.write() as session:
+        unclaimed = select(Series.patient_id).filter_by(role=SeriesRole.UNKNOWN)
+        session.execute(update(Patient).where(Patient.id.in_(unclaimed)).values(due_at=now()))
+
+
+def _is_fresh(scanned: str) -> bool:
+    """Whether a scan is from the last hours, by this machine's clock and time zone."""
+    try:
+        if len(scanned) < 12:
+            return scanned[:8] == f"{datetime.now():%Y%m%d}"
+        return abs(datetime.now() - datetime.strptime(scanned, "%Y%m%d%H%M")) < _FRESH
+    except ValueError:
+        return False
 
 
 class _Look:
@@ -71,84 +93,94 @@ class _Look:
             .where(Instance.patient_id.in_(ids), Instance.kind.in_(kinds))
             .order_by(Instance.id)
         )
-        self.objects = {instance: Header.from_json(instance.header) for instance in session.scalars(objects)}
-        self.sets = {
-            instance: h
-            for instance, h in self.objects.items()
-            if h.kind is Kind.STRUCTURES and h.model != OUR_MODEL
+        self.objects = {
+            instance.id: Header.from_json(instance.header) for instance in session.scalars(objects)
         }
+        self.sets = {n: h for n, h in self.objects.items() if h.kind is Kind.STRUCTURES and not h.ours}
+        self.cbct_uids = {uid for h in self.sets.values() if h.marks_isocentre for uid in h.refers_to}
+        uids = [series.uid for series in self.series]
+        self.fetches = {
+            f.series_uid: f.objects for f in session.scalars(select(Fetch).where(Fetch.series_uid.in_(uids)))
+        }
+        self.refusals = session.scalars(select(Refusal).where(Refusal.series_uid.in_(uids))).all()
 
     def run(self) -> None:
         for series, header in self.series.items():
-            lists = [each for each in self.sets.values() if series.uid in each.refers_to]
             if (
                 header.suggests_cbct
                 or series.sender in self.settings.cbct_senders
-                or any(each.marks_isocentre for each in lists)
+                or series.uid in self.cbct_uids
             ):
                 series.role = SeriesRole.CBCT
-            judge(self.session, series, lists, self.settings)
+            evidence = Evidence(
+                [each for each in self.sets.values() if series.uid in each.refers_to],
+                {refusal.sop_uid for refusal in self.refusals if refusal.series_uid == series.uid},
+                self.fetches.get(series.uid),
+            )
+            judge(self.session, series, evidence, self.settings)
         plans = {
-            header.content: plan
-            for instance, header in self.sets.items()
-            if header.has_volumes and (plan := self._update_plan(instance, header))
+            number: plan
+            for number, header in self.sets.items()
+            if header.has_volumes and (plan := self._update_plan(number, header)) and not plan.verification
         }
-        own = [series for series in self.series if series.patient_id == self.patient.id]
-        for series in own:
-            if series.role is SeriesRole.CBCT:
-                self._update_case(series, plans)
+        known = Known(
+            {number: self.sets[number] for number in plans},
+            self.objects,
+            [header for series, header in self.series.items() if series.role is SeriesRole.CBCT],
+            [header for series, header in self.series.items() if series.role is SeriesRole.UNKNOWN],
+            choices(self.session, self.patient.dicom_id, plans),
+        )
+        for series in self.series:
+            if series.patient_id == self.patient.id and series.role is SeriesRole.CBCT:
+                self._update_case(series, plans, known)
         waits = [max(s.quiet_at, now(0.1)) for s in self.series if s.state is SeriesState.RECEIVING]
         self.patient.due_at = min(waits, default=None)
 
-    def _update_plan(self, instance: Instance, header: Header) -> Plan | None:
+    def _update_plan(self, number: int, header: Header) -> Plan | None:
         """Return the set's current plan, or None if it was drawn on a CBCT."""
         session = self.session
-        current = select(Plan).where(Plan.structure_set_id == instance.id, Plan.state != PlanState.SUPERSEDED)
+        current = select(Plan).where(Plan.structure_set_id == number, Plan.state != PlanState.SUPERSEDED)
         plan = session.scalar(current.with_for_update(key_share=True))
         drawn_on = [series for series, first in self.series.items() if belongs_to(header, first)]
         scans = [series for series in drawn_on if series.role is not SeriesRole.CBCT]
-        on_cbct = bool(drawn_on and not scans and (header.refers_to or (plan and plan.series)))
+        named = header.refers_to or (plan and plan.series)
+        on_cbct = not scans and bool((drawn_on and named) or self.cbct_uids.intersection(header.refers_to))
         ct = scans[0] if len(scans) == 1 else None
-        if plan and (
-            on_cbct or (plan.series and (plan.series is not ct or plan.slices != plan.series.slices))
-        ):
+        if plan and (on_cbct or (plan.series and not _stands_on(plan, ct))):
             transitions.move_plan(session, plan, PlanState.SUPERSEDED)
             plan = None
         if on_cbct:
             return None
         if plan is None:
-            plan = Plan(structure_set=instance, state=PlanState.WAITING_FOR_CT, reasons=[])
+            plan = Plan(structure_set_id=number, state=PlanState.WAITING_FOR_CT, reasons=[])
             session.add(plan)
             session.flush()
+        users = [
+            h
+            for h in self.objects.values()
+            if h.kind is Kind.TREATMENT_PLAN and header.sop_uid in h.refers_to
+        ]
+        plan.verification = bool(users) and all(user.verification for user in users)
         for series in scans:
             series.role = SeriesRole.PLANNING
-        if plan.series is not None:
+        if plan.state is not PlanState.WAITING_FOR_CT:
             return plan
         if ct is None or ct.state is not SeriesState.SEALED:
-            why = "several CT series fit it" if len(scans) > 1 else "its planning CT has not been received"
-            if ct is not None:
-                arriving = ct.state is SeriesState.RECEIVING
-                why = (
-                    "its planning CT is arriving"
-                    if arriving
-                    else f"its planning CT cannot be used: {ct.reason}"
-                )
-            transitions.move_plan(session, plan, PlanState.WAITING_FOR_CT, [why])
+            transitions.move_plan(session, plan, PlanState.WAITING_FOR_CT, [_why_no_ct(scans)])
             return plan
         plan.series, plan.slices = ct, ct.slices
         try:
-            transitions.move_plan(
-                session, plan, PlanState.READY, plan_reasons(header, slice_headers(session, ct))
-            )
+            reasons = [*plan_reasons(header, slice_headers(session, ct)), *filter(None, [ct.reason])]
+            transitions.move_plan(session, plan, PlanState.READY, reasons)
         except InputError as error:
             transitions.move_plan(session, plan, PlanState.UNUSABLE, [str(error)])
         return plan
 
-    def _update_case(self, series: Series, plans: dict[str, Plan]) -> None:
+    def _update_case(self, series: Series, plans: dict[int, Plan], known: Known) -> None:
         session = self.session
         current = select(Case).where(Case.series_id == series.id, Case.state != CaseState.SUPERSEDED)
         case = session.scalar(current.with_for_update(key_share=True))
-        if case and case.state not in transitions.HELD and (cause := self._outdated(case)):
+        if case and case.state not in transitions.HELD and (cause := self._outdated(case, known)):
             transitions.supersede_case(session, case, cause)
             case = None
         if case is None and series.state is SeriesState.RECEIVING:
@@ -163,30 +195,48 @@ class _Look:
             transitions.move_case(session, case, state, [f"The CBCT cannot be used: {why}."])
             return
         try:
-            candidates = [header for header in self.sets.values() if header.content in plans]
-            chosen = choose_plan(self.series[series], candidates, list(self.objects.values()))
-            plan = plans[chosen.content]
+            number = choose_plan(self.series[series], known)
+            plan, label = plans[number], self.sets[number].label
             if plan.state is not PlanState.READY:
-                raise InputError(f"The plan {chosen.label!r} is not ready: {'; '.join(plan.reasons)}.")
+                raise InputError(f"The plan {label!r} is not ready: {'; '.join(plan.reasons)}.")
         except InputError as error:
             transitions.move_case(session, case, CaseState.WAITING_FOR_PLAN, [str(error)])
         else:
-            transitions.queue_case(session, case, plan)
+            historic = series.uid in self.fetches and not _is_fresh(series.scanned)
+            transitions.queue_case(session, case, plan, historic)
 
-    def _outdated(self, case: Case) -> str | None:
+    def _outdated(self, case: Case, known: Known) -> str | None:
         if case.slices != case.series.slices:
             return "More slices of the CBCT arrived."
         if case.series.state is SeriesState.INCOMPLETE:
-            return "A slice list showed that the CBCT was incomplete."
-        if case.plan and case.plan.state is PlanState.SUPERSEDED:
+            return f"The CBCT turned out to be incomplete: {case.series.reason}."
+        if case.plan is None:
+            return None
+        if case.plan.state is PlanState.SUPERSEDED:
             return "The planning CT changed."
-        if case.plan:
-            try:
-                choose_plan(
-                    self.series[case.series],
-                    [self.objects[case.plan.structure_set]],
-                    [*self.objects.values()],
+        cbct, used = self.series[case.series], case.plan.structure_set_id
+        try:
+            if case.matched_at and case.matched_at > now(-_SAME_EXPORT_SECONDS):
+                right = choose_plan(cbct, known) == used
+            else:  # a replan says nothing about the days before it
+                right = used in possible_plans(
+                    cbct, replace(known, candidates=known.candidates | {used: self.sets[used]})
                 )
-            except InputError as error:
-                return f"A later object shows that the plan was the wrong one. {error}"
-        return None
+        except InputError as error:
+            return f"Later evidence puts the plan in doubt. {error}"
+        return None if right else "Later evidence shows that the plan was the wrong one."
+
+
+def _stands_on(plan: Plan, ct: Series | None) -> bool:
+    """Whether the CT is still as it was when the plan was made from it."""
+    return (
+        ct is not None and plan.series is ct and plan.slices == ct.slices and ct.state is SeriesState.SEALED
+    )
+
+
+def _why_no_ct(scans: list[Series]) -> str:
+    if len(scans) != 1:
+        return "several CT series fit it" if scans else "its planning CT has not been received"
+    if scans[0].state is SeriesState.RECEIVING:
+        return "its planning CT is arriving"
+    return f"its planning CT, series {scans[0].id}, cannot be used: {scans[0].reason}"

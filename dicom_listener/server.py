@@ -1,133 +1,188 @@
 """The storage provider (PS3.4 Annex B). It answers Success only once an object is on disk."""
 
-import io
+import ipaddress
 import logging
 import socket
+import socketserver
+import ssl
 import threading
 from collections import Counter
-from dataclasses import dataclass, field
-from functools import partial
-from typing import cast
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
+from typing import Any
 
-from pydicom import Dataset, uid
-from pynetdicom import AE, AllStoragePresentationContexts, evt
-from pynetdicom.association import Association
-from pynetdicom.dimse_primitives import C_STORE
-from pynetdicom.events import Event
-from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
-from pynetdicom.transport import ThreadedAssociationServer
+from pydicom.config import IGNORE
+from pydicom.uid import UID
 from sqlalchemy.exc import SQLAlchemyError
 
-from couchside.dicom.objects import read_object, salvage_series_uid
+from couchside.dicom.objects import MAX_OBJECT_BYTES
 from couchside.errors import InputError
 from couchside.settings import Settings
-from db import arrivals
+from db.arrivals import record_refusal
 from db.database import Database
 from db.heartbeats import Service, announce, repeat
-from dicom_listener.intake import look_at_due_patients
+from dicom_listener import wire
+from dicom_listener.contexts import USED_CLASSES, VERIFICATION, answer
+from dicom_listener.inbox import Inbox
+from dicom_listener.intake import look_again_at_unclaimed, look_at_due_patients
+from dicom_listener.transfer import SUCCESS, Transfer, recover
 
 log = logging.getLogger(__name__)
 
-TRANSFER_SYNTAXES = [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian]
-SUCCESS, OUT_OF_RESOURCES, CLASS_MISMATCH, CANNOT_UNDERSTAND = 0x0000, 0xA700, 0xA900, 0xC000
-_ONE_BY_ONE = 5  # times the settle time, for a sender that opens an association per slice
+MAX_ASSOCIATIONS = 64  # from one address; strangers count as one
+UNKNOWN_OPERATION = 0x0211
+_GREETING_SECONDS = 10  # for the TLS handshake, and again for the association request
+_SILENCE_SECONDS = 300
+_BATCH_SECONDS = 0.25
 
 
-@dataclass
-class _Transfer:
-    """What one association has carried."""
+class Listener(socketserver.ThreadingTCPServer):
+    """Each connection has a thread from its first byte, so a slow one holds up no other."""
 
-    slices: Counter[int] = field(default_factory=Counter)
-    lost_something: bool = False
-    """Whether it may have brought a slice, of a series that we cannot tell, that was not stored."""
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 128
 
-
-class Listener:
     def __init__(self, settings: Settings, database: Database) -> None:
         self.settings, self.database = settings, database
-        self._transfers: dict[Association, _Transfer] = {}
-
-    def start(self) -> ThreadedAssociationServer:
-        entity = AE(self.settings.ae_title)
-        entity.maximum_pdu_size, entity.maximum_associations = 1 << 20, 64
-        entity.add_supported_context(Verification)
-        for context in AllStoragePresentationContexts:
-            entity.add_supported_context(str(context.abstract_syntax), TRANSFER_SYNTAXES)
-        handlers = [
-            (evt.EVT_REQUESTED, self._on_request),
-            (evt.EVT_C_STORE, self._on_store),
-            (evt.EVT_RELEASED, partial(self._on_end, clean=True)),
-            (evt.EVT_ABORTED, partial(self._on_end, clean=False)),
-        ]
-        address = self.settings.dicom_host, self.settings.dicom_port
+        self.connections: Counter[str] = Counter()
+        self._counting = threading.Lock()
+        self._tls = settings.tls.context(server=True) if settings.tls and settings.tls.incoming else None
+        self.address_family = socket.AF_INET6 if ":" in settings.dicom_host else socket.AF_INET
         try:
-            server = entity.start_server(address, block=False, evt_handlers=handlers)  # type: ignore[arg-type]
+            super().__init__((settings.dicom_host, settings.dicom_port), socketserver.BaseRequestHandler)
         except OSError as error:
-            raise InputError(
-                f"cannot listen for DICOM on {address[0]}:{address[1]}: {error.strerror}"
-            ) from error
-        assert server and server.socket
-        server.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-        return server
+            where = f"{settings.dicom_host}:{settings.dicom_port}"
+            raise InputError(f"cannot listen for DICOM on {where}: {error.strerror}") from error
+        self.inbox = Inbox(database, settings.idle_seconds)
 
-    def _on_request(self, event: Event) -> None:
-        peer = event.assoc.requestor
-        sender = f"{peer.primitive.calling_ae_title}@{peer.address}"  # type: ignore[union-attr]
-        if self.settings.allowed_senders and sender not in self.settings.allowed_senders:
-            event.assoc.acse.send_reject(0x01, 0x01, 0x03)  # permanent; calling AE title not recognised
+    def __enter__(self) -> "Listener":
+        recover(self.inbox)
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+        self.server_close()
+        self.inbox.close()
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        ip = ipaddress.ip_address(client_address[0].split("%")[0])
+        address = str(getattr(ip, "ipv4_mapped", None) or ip)
+        with self._counted(address) as count, ExitStack() as stack:
+            if count > 2 * MAX_ASSOCIATIONS:
+                return
             try:
-                arrivals.record_refusal(self.database, sender, "the sender is not in allowed_senders")
-            finally:
-                event.assoc.kill()
+                link = wire.Link(stack.enter_context(self._secured(request)))
+                greeting = link.read_request(_GREETING_SECONDS)
+            except ssl.SSLError as error:
+                if not isinstance(error, ssl.SSLEOFError):
+                    self._refuse(address, f"the TLS handshake failed: {error.reason}")
+            except (OSError, wire.PeerGoneError):
+                pass  # a port check, most likely
+            except wire.LinkError as error:
+                self._refuse(address, str(error))
+            else:
+                with suppress(wire.PeerGoneError):
+                    self._negotiate(link, greeting, address, count)
 
-    def _on_store(self, event: Event) -> Dataset:
-        transfer = self._transfers.setdefault(event.assoc, _Transfer())
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        log.exception("an association from %s failed", client_address[0])
+
+    @contextmanager
+    def _counted(self, address: str) -> Iterator[int]:
+        key = address if any(each.endswith(f"@{address}") for each in self.settings.allowed_senders) else ""
+        with self._counting:
+            count = self.connections[key] = self.connections[key] + 1
         try:
-            status, cause = self._store(event, transfer)
-        except (OSError, SQLAlchemyError) as error:
-            log.error("could not store an object: %s", getattr(error, "orig", error))
-            status, cause = OUT_OF_RESOURCES, "the object could not be stored; send it again"
-            transfer.lost_something = True
-        response = Dataset()
-        response.Status = status
-        if cause:
-            response.ErrorComment = cause[:64]
-        return response
+            yield count
+        finally:
+            with self._counting:
+                self.connections[key] -= 1
 
-    def _store(self, event: Event, transfer: _Transfer) -> tuple[int, str]:
-        """Return the status, and its cause unless it is Success."""
-        sender, data = event.assoc.requestor.ae_title, event.encoded_dataset()
-        request = cast(C_STORE, event.request)
+    def _secured(self, connection: socket.socket) -> socket.socket:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(_GREETING_SECONDS)
+        return self._tls.wrap_socket(connection, server_side=True) if self._tls else connection
+
+    def _refuse(self, sender: str, cause: str) -> None:
+        with suppress(OSError, SQLAlchemyError):  # it is in the log
+            record_refusal(self.database, sender, cause)
+
+    def _negotiate(self, link: wire.Link, request: wire.Request, address: str, count: int) -> None:
+        sender = f"{request.calling_ae_title}@{address}"
+        if self.settings.allowed_senders and sender not in self.settings.allowed_senders:
+            self._refuse(sender, "the sender is not in allowed_senders")
+            return link.reject(wire.UNKNOWN_CALLER)
+        if count > MAX_ASSOCIATIONS:
+            self._refuse(sender, f"it has over {MAX_ASSOCIATIONS} associations at once")
+            return link.reject(wire.TOO_BUSY)
+        answers = {number: answer(*proposal) for number, proposal in request.contexts.items()}
+        accepted = {
+            n: (request.contexts[n][0], syntax) for n, (result, syntax) in answers.items() if not result
+        }
+        proposed, taken = (
+            {sop_class for sop_class, _ in each.values()} for each in (request.contexts, accepted)
+        )
+        for sop_class in sorted(proposed.intersection(USED_CLASSES) - taken):
+            self._refuse(
+                sender, f"it offers {UID(sop_class, IGNORE).name} in no transfer syntax that we read"
+            )
+        if not taken and proposed.isdisjoint(USED_CLASSES):
+            self._refuse(sender, "it asks for no service that we offer")
+        link.accept(request, answers, _SILENCE_SECONDS)
+        self._serve(link, accepted, Transfer(self.inbox, request.calling_ae_title))
+
+    def _serve(self, link: wire.Link, accepted: dict[int, tuple[str, str]], transfer: Transfer) -> None:
+        clean = False
         try:
-            dataset, header = read_object(io.BytesIO(data))
-        except InputError as error:
-            status, cause = CANNOT_UNDERSTAND, str(error)
-        else:
-            if dataset.SOPClassUID == request.AffectedSOPClassUID:
-                series_id = arrivals.record_object(
-                    self.database, data, header, sender, self.settings.idle_seconds
-                )
-                if series_id is not None:
-                    transfer.slices[series_id] += 1
-                return SUCCESS, ""
-            status, cause = CLASS_MISMATCH, "the object is not of the SOP class that it was sent as"
-        # A refused slice may be the last of its series, which would leave no gap to show it.
-        series_uid, sop_uid = salvage_series_uid(io.BytesIO(data)), str(request.AffectedSOPInstanceUID)
-        transfer.lost_something |= not series_uid and request.AffectedSOPClassUID == uid.CTImageStorage
-        arrivals.record_refusal(self.database, sender, cause, data, series_uid=series_uid, sop_uid=sop_uid)
-        return status, cause
+            while command := link.read_command():
+                self._carry_out(link, command, accepted.get(command.context), transfer)
+            clean = True
+        except wire.PeerGoneError:
+            raise
+        except wire.LinkError as error:
+            self._refuse(transfer.sender, str(error))
+            link.abort()
+        finally:
+            try:
+                transfer.end(clean, self.settings.settle_seconds)
+            except (OSError, SQLAlchemyError) as error:
+                log.error("objects wait in the inbox to be recorded: %s", getattr(error, "orig", error))
+        if clean:
+            link.confirm_release()
 
-    def _on_end(self, event: Event, clean: bool) -> None:
-        transfer = self._transfers.pop(event.assoc, _Transfer())
-        for series_id, count in transfer.slices.items():
-            wait = self.settings.settle_seconds * (_ONE_BY_ONE if count == 1 else 1)
-            arrivals.record_end(self.database, series_id, clean and not transfer.lost_something, wait)
+    def _carry_out(
+        self, link: wire.Link, command: wire.Command, context: tuple[str, str] | None, transfer: Transfer
+    ) -> None:
+        if context is None:
+            raise wire.LinkError("it used a presentation context that was not accepted")
+        (sop_class, syntax), data = context, link.read_data(command)
+        status, cause = SUCCESS, ""
+        if command.field != (wire.C_ECHO if sop_class == VERIFICATION else wire.C_STORE):
+            status, cause = UNKNOWN_OPERATION, "it asked for an operation other than C-STORE or C-ECHO"
+            self._refuse(transfer.sender, cause)
+        elif command.field == wire.C_STORE:
+            start = wire.file_start(sop_class, command.sop_uid, syntax)
+            status, cause, _ = transfer.store(chain([start], data), command.sop_class or sop_class)
+        # Hear a refused object out, within reason, so that the sender can go on to its next.
+        skipped = 0
+        for chunk in data:
+            if (skipped := skipped + len(chunk)) > MAX_OBJECT_BYTES:
+                link.respond(command, status, cause)
+                raise wire.LinkError("it went on sending an object that was refused")
+        link.respond(command, status, cause)
 
 
 def listen(settings: Settings, stop: threading.Event) -> None:
     """Run until stopped."""
     database = Database(settings)
-    server = Listener(settings, database).start()
-    announce(database, Service.LISTENER)
-    repeat(partial(look_at_due_patients, database, settings), 0.05, stop)
-    server.shutdown()
+    with Listener(settings, database) as listener:
+
+        def intake() -> None:
+            listener.inbox.file_away(_BATCH_SECONDS)
+            look_at_due_patients(database, settings)
+
+        look_again_at_unclaimed(database)
+        announce(database, Service.LISTENER)
+        repeat(intake, 0.05, stop)

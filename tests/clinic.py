@@ -2,16 +2,21 @@
 
 from contextlib import contextmanager
 
+import numpy as np
 from pydicom import Dataset, uid
 from pynetdicom import AE, evt
-from sqlalchemy import select
+from sqlalchemy import select, update
 
+from couchside.settings import Settings
+from couchside.simulation.course import structure_file
+from couchside.structures import Structure
 from db import queue
-from db.models import Case, Patient
+from db.models import Case, Patient, now
 from dicom_listener.intake import look_at_due_patients
 from dicom_listener.server import Listener
+from dicom_listener.transfer import Transfer
 from tests.helpers import dataset_of, edited, wait_for
-from workers.export import send_at_once
+from workers.calling import send_at_once
 
 CLASSES = [
     uid.CTImageStorage,
@@ -25,7 +30,14 @@ CLASSES = [
 class Clinic:
     def __init__(self, settings, database):
         self.settings, self.database = settings, database
-        self.server = Listener(settings, database).start()
+        self.server = Listener(settings, database)
+
+    def __enter__(self):
+        self.server.__enter__()
+        return self
+
+    def __exit__(self, *_):
+        self.server.__exit__()
 
     @contextmanager
     def association(self, sender="SCANNER", abort=False):
@@ -39,7 +51,7 @@ class Clinic:
             yield link
         finally:
             link.abort() if abort else link.release()
-            wait_for(lambda: not self.server.active_associations)
+            wait_for(lambda: not self.server.connections.total())
 
     def send(self, files, settle=True, **options):
         with self.association(**options) as link:
@@ -48,7 +60,26 @@ class Clinic:
             self.settle()
         return statuses
 
+    def bring(self, files, settle=True, sender="SCANNER", abort=False):
+        """Like `send`, without the socket."""
+        transfer = Transfer(self.server.inbox, sender)
+        statuses = [transfer.store([data]).status for data in files]
+        transfer.end(not abort, 0)
+        if settle:
+            self.settle()
+        return statuses
+
+    def configure(self, **changes):
+        """Change the settings that intake and the jobs see."""
+        self.settings = Settings.isolated(**self.settings.model_dump() | changes)
+
+    def age_cases(self):
+        """Make it tomorrow."""
+        with self.database.write() as session:
+            session.execute(update(Case).values(matched_at=now(-86400)))
+
     def look(self):
+        self.server.inbox.file_away()
         look_at_due_patients(self.database, self.settings)
 
     def settle(self):
@@ -88,13 +119,14 @@ def item(**values):
     return dataset
 
 
-def treatment_plan(structure_set):
+def treatment_plan(structure_set, **changes):
     reference = item(ReferencedSOPInstanceUID=dataset_of(structure_set).SOPInstanceUID)
     return edited(
         structure_set,
         SOPClassUID=uid.RTPlanStorage,
         SOPInstanceUID=uid.generate_uid(),
         ReferencedStructureSetSequence=[reference],
+        **changes,
     )
 
 
@@ -106,11 +138,20 @@ def refers_to(plan):
     return {"ReferencedInstanceSequence": [reference]}
 
 
-def registration(*slices):
+def registration(*slices, named=False, **changes):
     frames = [item(FrameOfReferenceUID=dataset_of(data).FrameOfReferenceUID) for data in slices]
     return edited(
         slices[0],
         SOPClassUID=uid.SpatialRegistrationStorage,
         SOPInstanceUID=uid.generate_uid(),
         RegistrationSequence=frames,
+        ReferencedSeriesSequence=[
+            item(SeriesInstanceUID=dataset_of(data).SeriesInstanceUID) for data in slices
+        ]
+        * named,
+        **changes,
     )
+
+
+def isocentre_set(slices):
+    return structure_file([Structure("AcqIsocenter", points=[np.zeros(3)], roi_type="ACQ_ISOCENTER")], slices)

@@ -106,6 +106,5 @@ def database(settings):
 
 @pytest.fixture
 def clinic(settings, database):
-    clinic = Clinic(settings, database)
-    yield clinic
-    clinic.server.shutdown()
+    with Clinic(settings, database) as clinic:
+        yield clinic

@@ -17,6 +17,7 @@ from couchside.structures import Structure
 
 CPU = torch.device("cpu")
 SHARED = Path(__file__).parents[2] / "shared"
+only_on_sqlite = pytest.mark.parametrize("settings", ["sqlite"], indirect=True)
 
 
 def program(name, path=None):

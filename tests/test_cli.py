@@ -11,8 +11,6 @@ from matplotlib.image import imread
 
 from benchmarks.scoring import score_case
 from cli import tables
-from couchside.errors import InputError
-from couchside.settings import Destination, load_settings
 from couchside.simulation.course import save_files
 from tests.helpers import dataset_of, edited
 from tests.servers import free_port
@@ -109,26 +107,6 @@ def test_demo_sends_one_case_holds_the_other_and_draws_both(tmp_path):
 def test_tables_show_markup_and_control_codes_as_text(capsys):
     tables.print_table(["Name"], [["[red]PTV[/red]\x1b[2J"]])
     assert "[red]PTV[/red]?[2J" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("text", "parsed"),
-    [
-        ("TPS@host.example:104", ("TPS", "host.example", 104)),
-        ("MY TPS@[::1]:11112", ("MY TPS", "::1", 11112)),
-    ],
-)
-def test_destinations(text, parsed):
-    assert Destination.parse(text) == parsed
-
-
-def test_settings_survive_the_environment_and_guard_the_port(monkeypatch):
-    with pytest.raises(InputError, match="needs allowed_senders"):
-        load_settings(dicom_host="0.0.0.0")
-    settings = load_settings(allowed_senders=" A@127.0.0.1, B@127.0.0.2,", settle_seconds=3)
-    for key, value in settings.to_environment().items():
-        monkeypatch.setenv(key, value)
-    assert load_settings() == settings and settings.allowed_senders == ["A@127.0.0.1", "B@127.0.0.2"]
 
 
 def test_the_compute_path_needs_only_torch_numpy_and_scipy():

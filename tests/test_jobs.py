@@ -26,7 +26,7 @@ RESULT = tiny_plan()[-1]
 
 @pytest.fixture
 def queued(clinic):
-    clinic.send(tiny_plan() + SLICES[:-1])
+    clinic.bring(tiny_plan() + SLICES[:-1])
     return clinic
 
 
@@ -47,9 +47,12 @@ def let_time_pass(clinic):
 
 def finish(clinic, lease, destination=None, reasons=()):
     report = Report(RegistrationReport("rigid", [], 0, 1, 1, 1), {}, list(reasons), {}, "", "cpu")
+    if destination:
+        clinic.configure(send_to=destination)
     with clinic.database.write() as session:
         if case := jobs.finish(session, lease):
-            finish_case(session, case, report, clinic.database.files.put("results", RESULT), destination)
+            case.rtstruct_file = clinic.database.files.put("results", RESULT)
+            finish_case(session, case, report, clinic.settings)
         return case is not None
 
 
@@ -95,7 +98,7 @@ def test_a_worker_whose_lease_ended_cannot_write_its_result(queued):
     let_time_pass(queued)
     second = claim(queued)
     assert not finish(queued, first) and finish(queued, second) and not finish(queued, second)
-    assert queued.cases == [("passed", "Not sent: no destination is set.")]
+    assert queued.cases == [("passed", "Not sent: no destination is set for its sender.")]
 
 
 def test_a_case_that_keeps_killing_its_worker_fails_visibly(queued):
@@ -120,7 +123,7 @@ def test_plans_are_prepared_one_at_a_time_and_after_cases(queued):
         with queued.database.read() as session:
             return [job.kind for job in jobs.needing_attention(session, 60)]
 
-    queued.send(tiny_plan("P2"))
+    queued.bring(tiny_plan("P2"))
     assert next_kinds() == [JobKind.ADAPT]
     finish(queued, claim(queued))
     assert next_kinds() == [JobKind.PREPARE]
@@ -128,7 +131,7 @@ def test_plans_are_prepared_one_at_a_time_and_after_cases(queued):
 
 def test_a_result_for_a_superseded_case_is_dropped(queued):
     lease = claim(queued)
-    queued.send(SLICES[-1:])
+    queued.bring(SLICES[-1:])
     assert not finish(queued, lease, "TPS@127.0.0.1:1")
     assert queued.states == ["superseded", "queued"] and job_id(queued, JobKind.EXPORT) is None
 
@@ -160,7 +163,7 @@ def test_a_late_slice_cancels_the_export_or_raises_an_alert(queued, sent):
     with destination(port) as received:
         if sent:
             export(queued)
-        queued.send(SLICES[-1:])
+        queued.bring(SLICES[-1:])
         assert export(queued)[0] == ("sent" if sent else "cancelled")
     assert len(received) == sent
     assert ("do not use them" in queued.problems) == sent

@@ -1,26 +1,21 @@
-"""Storing, sealing and plan matching, over real sockets, on SQLite and PostgreSQL."""
+"""Storing and sealing, over real sockets, on SQLite and PostgreSQL."""
 
 import errno
+import io
 import os
 import random
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from pydicom import uid
 from sqlalchemy import select
+from sqlalchemy.exc import OperationalError
 
-from couchside.simulation.course import structure_file
-from couchside.structures import Structure
+from db import queue
 from db.models import Case, Instance
-from dicom_listener.server import Listener
-from tests.clinic import Clinic, refers_to, registration, treatment_plan
-from tests.helpers import circle, dataset_of, edited, tiny_plan, tiny_series
-from tests.servers import free_port
-
-
-def isocentre_set(slices):
-    return structure_file([Structure("AcqIsocenter", points=[np.zeros(3)], roi_type="ACQ_ISOCENTER")], slices)
+from dicom_listener.inbox import Inbox
+from dicom_listener.transfer import Transfer, recover
+from tests.clinic import isocentre_set
+from tests.helpers import dataset_of, edited, tiny_plan, tiny_series
 
 
 def test_echo_and_durable_store_on_loopback(clinic):
@@ -28,9 +23,9 @@ def test_echo_and_durable_store_on_loopback(clinic):
     with clinic.association() as link:
         assert link.send_c_echo().Status == 0
         assert link.send_c_store(dataset_of(data)).Status == 0
-        with clinic.database.read() as session:
-            file = session.scalars(select(Instance.file)).one()
-        assert dataset_of(clinic.database.files.get(file)) == dataset_of(data)
+    with clinic.database.read() as session:
+        file = session.scalars(select(Instance.file)).one()
+    assert dataset_of(clinic.database.files.get(file)) == dataset_of(data)
     assert clinic.server.server_address[0] == "127.0.0.1"
     assert (clinic.settings.data / file).stat().st_mode & 0o077 == 0
 
@@ -136,14 +131,6 @@ def test_an_unreadable_slice_is_refused_kept_and_holds_only_its_series(clinic, t
     assert clinic.states == ["queued", "queued"]
 
 
-def test_an_object_of_another_class_than_announced_is_refused(clinic):
-    data = tiny_series()[0]
-    request = SimpleNamespace(AffectedSOPClassUID=uid.RTPlanStorage, AffectedSOPInstanceUID="1.2")
-    with clinic.association() as link:
-        event = SimpleNamespace(assoc=link, request=request, encoded_dataset=lambda: data)
-        assert Listener(clinic.settings, clinic.database)._on_store(event).Status == 0xA900
-
-
 def test_a_full_disk_is_never_acknowledged(clinic, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -167,82 +154,91 @@ def test_an_unmarked_ct_waits_visibly_unless_its_sender_is_a_cbct(clinic):
     assert clinic.states == ["waiting_for_plan"]
 
 
-def test_contours_on_a_cbct_are_no_plan(clinic):
-    first = tiny_series()
-    clinic.send([structure_file([Structure("Brainstem", [circle(5, 4)])], first)])
-    clinic.send(tiny_plan() + first + tiny_series())
-    assert clinic.states == ["queued", "queued"] and not clinic.problems
+def test_a_resend_of_the_first_slices_does_not_make_up_for_an_abort(clinic):
+    slices = tiny_series(slices=12)
+    clinic.bring(tiny_plan())
+    clinic.bring(slices[:9], abort=True)
+    clinic.bring(slices[:2])
+    assert clinic.states == ["waiting_for_scan"]
+    clinic.bring(slices[9:])
+    assert clinic.states == ["queued"]
 
 
-@pytest.mark.parametrize("evidence", ["nothing", "plan reference", "registration", "frame"])
-def test_one_of_several_plans_is_chosen_only_on_evidence(clinic, evidence):
-    old, new = tiny_plan(label="Old"), tiny_plan(label="New")
-    rtplan = treatment_plan(old[-1])
-    tags = {
-        "plan reference": refers_to(rtplan),
-        "frame": {"FrameOfReferenceUID": dataset_of(old[0]).FrameOfReferenceUID},
-    }
-    slices = tiny_series(**tags.get(evidence, {}))
-    clinic.send([*old, *new, rtplan, *slices])
-    if evidence in ("nothing", "registration"):
-        assert clinic.states == ["waiting_for_plan"] and "2 plans ('New', 'Old')" in clinic.cases[0][1]
-    if evidence == "registration":
-        clinic.send([registration(slices[0], old[0])])
-    if evidence != "nothing":
-        assert clinic.states == ["queued"] and clinic.chosen_plan() == "Old"
+def test_a_list_of_only_some_slices_proves_nothing(clinic):
+    slices = tiny_series(slices=12)
+    clinic.bring([*tiny_plan(), isocentre_set(slices[:8])])
+    clinic.bring(slices[:10], abort=True)
+    assert clinic.states == ["waiting_for_scan"]
 
 
-def test_a_late_registration_to_another_ct_withdraws_the_case(clinic):
-    new, slices = tiny_plan(label="New"), tiny_series()
-    clinic.send(tiny_plan(label="Old") + slices)
-    clinic.send([registration(slices[0], new[0])])
-    assert clinic.states == ["superseded", "waiting_for_plan"]
-    clinic.send(new)
-    assert clinic.states == ["superseded", "queued"] and clinic.chosen_plan() == "New"
+def test_an_association_for_each_slice_makes_one_case(clinic):
+    clinic.bring(tiny_plan())
+    clinic.server.settings = clinic.settings.model_copy(update={"settle_seconds": 60})
+    *slices, last = tiny_series()
+    for data in slices:
+        clinic.send([data], settle=False)
+        clinic.look()
+    clinic.server.settings = clinic.settings
+    clinic.send([last])
+    assert clinic.states == ["queued"]
 
 
-def test_a_later_plan_leaves_earlier_cases_alone(clinic):
-    *ct, structures = tiny_plan(label="Old", IssuerOfPatientID="A")
-    clinic.send([*ct, edited(structures, IssuerOfPatientID=None), *tiny_series(IssuerOfPatientID="A")])
-    clinic.send(tiny_plan(label="New", IssuerOfPatientID="A") + tiny_plan(IssuerOfPatientID="B"))
-    assert clinic.states == ["queued"] and clinic.chosen_plan() == "Old"
+@pytest.mark.parametrize("late", ["cbct", "planning ct"])
+def test_a_slice_that_is_refused_late_withdraws_the_case(clinic, late):
+    plan, slices = tiny_plan(), tiny_series()
+    last = slices.pop() if late == "cbct" else plan.pop(-2)
+    clinic.bring(plan + slices)
+    assert clinic.bring([last[:-10]]) == [0xC000]
+    assert clinic.states[0] == "superseded" and "1 of its slices could not be read" in clinic.cases[1][1]
 
 
-def test_a_replan_that_we_lack_holds_the_case(clinic):
-    new = tiny_plan(label="New")
-    rtplan = treatment_plan(new[-1])
-    clinic.send(tiny_plan(label="Old") + tiny_series(**refers_to(rtplan)))
-    assert "(RTPLAN) that has not been received" in clinic.cases[0][1]
-    clinic.send([rtplan])
-    assert "structure set that has not been received" in clinic.cases[0][1]
-    clinic.send(new)
-    assert clinic.chosen_plan() == "New"
+def test_a_resend_in_another_compression_changes_nothing(clinic):
+    slices = tiny_series()
+    clinic.bring(tiny_plan() + slices)
+    dataset, packed = dataset_of(slices[0]), io.BytesIO()
+    dataset.compress(uid.RLELossless, generate_instance_uid=False)
+    dataset.save_as(packed)
+    assert clinic.bring([packed.getvalue()]) == [0] and clinic.states == ["queued"]
 
 
-@pytest.mark.parametrize(
-    ("plan", "cbct", "state", "cause"),
-    [
-        ({}, {"PatientName": "Other^Person"}, "waiting_for_plan", "differ in patient name"),
-        ({"IssuerOfPatientID": "A"}, {"IssuerOfPatientID": "B"}, "waiting_for_plan", "No plan"),
-        ({"IssuerOfPatientID": "A"}, {}, "queued", ""),
-        ({"PatientID": ""}, {"PatientID": ""}, "waiting_for_plan", "no patient ID"),
-    ],
-)
-def test_identity_is_cross_checked(clinic, plan, cbct, state, cause):
-    clinic.send(tiny_series(**cbct))
-    clinic.send(tiny_plan(**plan))
-    assert clinic.states == [state] and cause in clinic.cases[0][1]
+def test_what_was_acknowledged_survives_a_crash(clinic, monkeypatch):
+    slices, dying = tiny_series(), Inbox(clinic.database, 0)
+    transfer, synced = Transfer(dying, "LINAC"), []
+    monkeypatch.setattr(os, "fsync", lambda handle: synced.append(os.fstat(handle).st_ino))
+    for data in tiny_plan() + slices:
+        assert transfer.store([data]).status == 0
+        assert synced[-2:] == [max(dying.folder.iterdir()).stat().st_ino, dying.folder.stat().st_ino]
+    torn = dying.write([tiny_series()[0]], "LINAC").path
+    torn.write_bytes(torn.read_bytes()[:-2] + b"\7\7")
+    recover(clinic.server.inbox)
+    assert not list(clinic.settings.data.glob("patient-*/*"))  # its owner lives
+
+    dying._claim.close()
+    recover(Inbox(clinic.database, 0))
+    clinic.settle()
+    assert clinic.states == ["waiting_for_scan"] and len(list(clinic.settings.data.glob("patient-*/*"))) == 21
+    assert queue.show_case(clinic.database, 1)["sender"] == "LINAC" and not dying.folder.exists()
+    clinic.bring(slices)
+    assert clinic.states == ["queued"]
 
 
-def test_only_allowed_senders_get_in(settings, database):
-    guarded = Clinic(
-        settings.model_copy(update={"allowed_senders": ["LINAC@127.0.0.1"], "dicom_port": free_port()}),
-        database,
-    )
-    try:
-        with guarded.association("STRANGER") as link:
-            assert link.is_rejected
-        assert guarded.send(tiny_series()[:1], sender="LINAC") == [0]
-    finally:
-        guarded.server.shutdown()
-    assert "not in allowed_senders" in guarded.problems
+def test_objects_wait_out_a_database_outage(clinic, monkeypatch):
+    def down():
+        raise OperationalError("", {}, ConnectionError("down"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(clinic.database, "write", down)
+        assert not any(clinic.send(tiny_plan() + tiny_series(), settle=False))
+    clinic.settle()
+    assert clinic.states == ["queued"] and not list(clinic.server.inbox.folder.iterdir())
+
+
+def test_odd_text_in_keys_is_stored_or_refused_and_holds_up_nothing(clinic):
+    odd = [{"PatientID": "x" * 300}, {"SOPInstanceUID": "1.2\0.3"}, {"SeriesInstanceUID": "../../x"}]
+    dose = edited(tiny_series()[0], SOPClassUID=uid.RTDoseStorage)
+    assert clinic.bring([edited(dose, **tags) for tags in odd] + tiny_plan() + tiny_series())[:3] == [
+        0xC000,
+        0,
+        0,
+    ]
+    assert clinic.states == ["queued"] and "over 256 characters" in clinic.problems

@@ -9,6 +9,8 @@ from couchside.adaptation import adapt_series
 from couchside.bundle import Models, load_models
 from couchside.dicom.inputs import read_cbct, read_plan
 from couchside.dicom.objects import Header
+from couchside.dicom.read_registration import couch_match
+from couchside.dicom.series import loaded
 from couchside.errors import InputError
 from couchside.pipeline import warm_up
 from couchside.plan import Plan as PreparedPlan
@@ -19,7 +21,8 @@ from couchside.settings import Settings
 from couchside.tensors import choose_device
 from db import jobs
 from db.database import Database
-from db.inputs import read_objects, slice_files
+from db.files import folder_of
+from db.inputs import read_objects, registration_files, slice_files, slice_headers
 from db.models import Case, Plan
 from db.transitions import finish_case
 
@@ -35,10 +38,9 @@ def _prepared(database: Database, plan_id: int, models: Models, seconds: dict[st
     """Return the plan from its cache file, or else from its DICOM objects."""
     with database.read() as session:
         plan = session.get_one(Plan, plan_id)
-        cached, files = (
-            plan.prepared_file,
-            [plan.structure_set.file, *slice_files(session, plan.series_id, plan.slices)],
-        )
+        assert plan.series
+        cached = plan.prepared_file
+        files = [plan.structure_set.file, *slice_files(session, plan.series, plan.slices)]
     with timed(seconds, "read"):
         if cached and cached.endswith(SUFFIX):
             with suppress(InputError):
@@ -47,14 +49,10 @@ def _prepared(database: Database, plan_id: int, models: Models, seconds: dict[st
     return prepare_plan(source.ct.volume, source.structures, models.device, seconds)
 
 
-def _folder(file: str) -> str:
-    return file.split("/")[0]
-
-
 def prepare(settings: Settings, database: Database, lease: jobs.Lease) -> None:
     prepared = _prepared(database, lease.subject_id, warm_models(settings.device), {})
     with database.read() as session:
-        folder = _folder(session.get_one(Plan, lease.subject_id).structure_set.file)
+        folder = folder_of(session.get_one(Plan, lease.subject_id).structure_set.file)
     file = database.files.put(folder, dump_plan(prepared), SUFFIX)
     with database.write() as session:
         if isinstance(plan := jobs.finish(session, lease), Plan):
@@ -65,9 +63,11 @@ def adapt(settings: Settings, database: Database, lease: jobs.Lease) -> None:
     with database.read() as session:
         case = session.get_one(Case, lease.subject_id)
         assert case.plan and case.plan.series
-        plan_id, plan_slice = case.plan.id, Header.from_json(case.plan.series.header)
+        plan_id, plan_slices = case.plan.id, slice_headers(session, case.plan.series)
         reasons = [*case.plan.reasons, *filter(None, [case.series.reason])]
-        files = slice_files(session, case.series_id, case.slices)
+        files = slice_files(session, case.series, case.slices)
+        registrations = registration_files(session, Header.from_json(case.series.header))
+        destinations = settings.routes(case.series.sender).values()
         sent = select(func.count()).where(Case.series_id == case.series_id, Case.exports.any())
         revision = session.scalars(sent).one() + 1
     models = warm_models(settings.device)
@@ -75,8 +75,27 @@ def adapt(settings: Settings, database: Database, lease: jobs.Lease) -> None:
     plan = _prepared(database, plan_id, models, seconds)
     with timed(seconds, "read"):
         cbct = read_cbct(read_objects(database, files))
-    result = adapt_series(plan, plan_slice, cbct, models, Options(), seconds, reasons, revision)
-    file = database.files.put(_folder(files[0]), result.rtstruct)
+        matches = (loaded(source) for source, _ in read_objects(database, registrations))
+        start = couch_match(matches, cbct.headers[0], plan_slices[0])
+    result = adapt_series(
+        plan,
+        plan_slices[0],
+        cbct,
+        models,
+        Options(),
+        seconds,
+        reasons,
+        revision,
+        start=start,
+        plan_slices=plan_slices,
+    )
+    outputs = (
+        result.rtstruct,
+        result.rigid_reg() if any(each.rigid_reg for each in destinations) else None,
+        result.deformable_reg() if any(each.deformable_reg for each in destinations) else None,
+    )
+    stored = [database.files.put(folder_of(files[0]), data) if data else None for data in outputs]
     with database.write() as session:
         if isinstance(wanted := jobs.finish(session, lease), Case):
-            finish_case(session, wanted, result.report, file, settings.send_to)
+            wanted.rtstruct_file, wanted.rigid_reg_file, wanted.deformable_reg_file = stored
+            finish_case(session, wanted, result.report, settings)

@@ -18,7 +18,8 @@ from db.database import Database
 from db.heartbeats import Service, announce, repeat
 from db.models import JobKind
 from workers.app import SERVICE_VARIABLE, TASK
-from workers.export import DeliveryError, export
+from workers.calling import PeerError
+from workers.export import export
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ def perform(settings: Settings, database: Database, job_id: int) -> None:
 
             (compute.prepare if lease.kind is JobKind.PREPARE else compute.adapt)(settings, database, lease)
     except Exception as error:
-        explained = isinstance(error, CouchsideError | DeliveryError)
+        explained = isinstance(error, CouchsideError | PeerError)
         if not explained:
             log.exception("job %d (%s %d) failed", job_id, lease.kind, lease.subject_id)
         cause = str(error) if explained else f"an internal error ({type(error).__name__}); see the log"
