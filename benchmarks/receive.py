@@ -83,6 +83,7 @@ def main() -> None:
                 for name, where in turns:
                     times[name].append(_send(copy, where))
                 turns.reverse()
+                time.sleep(1)
                 if count_objects(services.database, series_uid) != len(list(copy.iterdir())):
                     raise SystemExit("not every slice was recorded")
             cpu += sum(listener.cpu_times()[:2])

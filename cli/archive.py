@@ -162,6 +162,7 @@ class Puller:
                 *_, (status, _) = link.send_c_get(query, GET)
         finally:
             transfer.end(status.get("Status") == 0, 0)
+            self.inbox.file_away()
         return status
 
     def _move(self, query: Dataset) -> Dataset:

@@ -292,7 +292,11 @@ def _anchored(values: dict[str, Any], model: type[BaseModel], folder: Path) -> d
         if Path in _types(field.annotation):
             if isinstance(path := field.default if value is None else value, str | Path):
                 found[key] = folder / Path(str(path).strip()).expanduser()
-        elif table and isinstance(value, dict) and get_origin(field.annotation) is not dict:
+        elif table and isinstance(value, dict) and get_origin(field.annotation) is dict:
+            found[key] = {name.lower(): each for name, each in value.items()}  # as a variable's name gives it
+            if len(found[key]) < len(value):
+                raise InputError(f"bad setting: {key}: two names differ only in case")
+        elif table and isinstance(value, dict):
             found[key] = _anchored(value, table, folder)
     return found
 

@@ -38,7 +38,7 @@ def note(session: Session, event: str, actor: str, case_id: int | None = None, *
 
 def lock_case(session: Session, case_id: int, *states: CaseState) -> Case:
     """Lock a case, which must be in one of `states` if any are given, after its patient, as intake does."""
-    dicom_id = session.scalar(select(Patient.dicom_id).join(Series).join(Case).filter_by(id=case_id))
+    dicom_id = session.scalar(select(Patient.dicom_id).join(Series).join(Case).where(Case.id == case_id))
     if dicom_id is None:
         raise InputError(f"there is no case {case_id}")
     wake(session, dicom_id)

@@ -8,7 +8,7 @@ from db.models import Case, CaseState, Instance, Patient, Series, SeriesState
 
 
 def patients_waiting_for_a_plan(database: Database) -> list[str]:
-    query = select(Patient.dicom_id).join(Series).join(Case).filter_by(state=CaseState.WAITING_FOR_PLAN)
+    query = select(Patient.dicom_id).join(Series).join(Case).where(Case.state == CaseState.WAITING_FOR_PLAN)
     with database.read() as session:
         return sorted(set(session.scalars(query)) - {""})
 

@@ -24,6 +24,8 @@ from db.arrivals import Arrival, record_objects, record_refusal
 from db.database import Database
 from db.files import patient_folder, sync
 
+_PAUSE_SECONDS, _BATCH_SECONDS = 0.15, 2.0
+
 
 class TooLargeError(InputError):
     def __init__(self) -> None:
@@ -103,13 +105,19 @@ class Inbox:
         record_refusal(self.database, file.sender, cause, name, series_uid, sop_uid)
         file.path.unlink()
 
-    def file_away(self, older_than_seconds: float = 0) -> None:
+    def is_ripe(self) -> bool:
+        """Whether to file now. A batch in the middle of a transfer would slow its sender down."""
+        entries, moment = self._entries.copy(), time.monotonic()
+        waited = entries and (
+            moment > entries[-1].since + _PAUSE_SECONDS or moment > entries[0].since + _BATCH_SECONDS
+        )
+        return bool(waited or self._notes)
+
+    def file_away(self) -> None:
         """File and record what is here. If the disk or the database fails, it stays for the next call."""
         with self._filing:
             notes = self._notes.copy()  # before the entries, which others may add to meanwhile
             entries = self._entries.copy()
-            if not notes and (not entries or time.monotonic() < entries[0].since + older_than_seconds):
-                return
             patients: dict[str, list[_Entry]] = {}
             for entry in entries:
                 who = entry.arrival.header.identity

@@ -44,10 +44,15 @@ _SAME_EXPORT_SECONDS = 600  # a second plan within this time was there all along
 _FRESH = timedelta(hours=12)
 
 
-def look_at_due_patients(database: Database, settings: Settings) -> None:
+def due_patients(database: Database) -> dict[int, str]:
     with database.read() as session:
-        due = session.execute(select(Patient.id, Patient.dicom_id).where(Patient.due_at <= now())).all()
-    for key, dicom_id in due:
+        return dict(
+            session.execute(select(Patient.id, Patient.dicom_id).where(Patient.due_at <= now())).all()
+        )
+
+
+def look_at_due_patients(database: Database, settings: Settings) -> None:
+    for key, dicom_id in due_patients(database).items():
         try:
             with database.write() as session:
                 _Look(session, settings, lock_patients(session, dicom_id), key).run()

@@ -25,7 +25,7 @@ from db.heartbeats import Service, announce, repeat
 from dicom_listener import wire
 from dicom_listener.contexts import USED_CLASSES, VERIFICATION, answer
 from dicom_listener.inbox import Inbox
-from dicom_listener.intake import look_again_at_unclaimed, look_at_due_patients
+from dicom_listener.intake import due_patients, look_again_at_unclaimed, look_at_due_patients
 from dicom_listener.transfer import SUCCESS, Transfer, recover
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,6 @@ MAX_ASSOCIATIONS = 64  # from one address; strangers count as one
 UNKNOWN_OPERATION = 0x0211
 _GREETING_SECONDS = 10  # for the TLS handshake, and again for the association request
 _SILENCE_SECONDS = 300
-_BATCH_SECONDS = 0.25
 
 
 class Listener(socketserver.ThreadingTCPServer):
@@ -145,10 +144,7 @@ class Listener(socketserver.ThreadingTCPServer):
             self._refuse(transfer.sender, str(error))
             link.abort()
         finally:
-            try:
-                transfer.end(clean, self.settings.settle_seconds)
-            except (OSError, SQLAlchemyError) as error:
-                log.error("objects wait in the inbox to be recorded: %s", getattr(error, "orig", error))
+            transfer.end(clean, self.settings.settle_seconds)
         if clean:
             link.confirm_release()
 
@@ -180,8 +176,10 @@ def listen(settings: Settings, stop: threading.Event) -> None:
     with Listener(settings, database) as listener:
 
         def intake() -> None:
-            listener.inbox.file_away(_BATCH_SECONDS)
-            look_at_due_patients(database, settings)
+            # No series may be judged whole while a slice of it waits in the inbox.
+            if listener.inbox.is_ripe() or due_patients(database):
+                listener.inbox.file_away()
+                look_at_due_patients(database, settings)
 
         look_again_at_unclaimed(database)
         announce(database, Service.LISTENER)

@@ -148,10 +148,9 @@ class Transfer:
             self.inbox.note(partial(record_refusal, self.inbox.database, self.sender, cause, None, *uids))
 
     def end(self, clean: bool, settle_seconds: float) -> None:
-        """Record everything, and how the transfer ended. What cannot be recorded now stays in the inbox."""
+        """Leave word of how the transfer ended, for the inbox to record."""
         clean = clean and not self._lost_something
         for key, contents in self._carried.items():
             wait = settle_seconds * (_ONE_BY_ONE if self._frames[key] == 1 else 1)
             self.inbox.note(partial(record_end, self.inbox.database, *key, contents, clean, wait))
         self._carried.clear()
-        self.inbox.file_away()

@@ -19,6 +19,7 @@ UNKNOWN_CALLER, TOO_BUSY = b"\x01\x01\x03", b"\x02\x03\x02"  # result, source an
 _REQUEST, _ACCEPT, _REJECT, _DATA, _RELEASE, _RELEASED, _ABORT = range(1, 8)
 _APPLICATION_CONTEXT = b"1.2.840.10008.3.1.1.1"
 _MAX_COMMAND_BYTES = 1 << 16
+_PRINTABLE = bytes(code if 32 <= code < 127 else ord("?") for code in range(256))
 _NO_DATA_SET = b"\x01\x01"
 
 
@@ -50,7 +51,7 @@ class Command:
 
 def _text(value: bytes) -> str:
     """Return a UID or an AE title, fit for a log."""
-    return "".join(chr(code) if 32 <= code < 127 else "?" for code in value[:128].strip(b" \0"))
+    return value[:128].strip(b" \0").translate(_PRINTABLE).decode()
 
 
 def _padded(text: str, padding: bytes = b"\0") -> bytes:

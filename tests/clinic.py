@@ -3,20 +3,26 @@
 from contextlib import contextmanager
 
 import numpy as np
+from click.testing import CliRunner
 from pydicom import Dataset, uid
 from pynetdicom import AE, evt
 from sqlalchemy import select, update
 
+from cli.main import commands
+from couchside.errors import InputError
+from couchside.report import RegistrationReport, Report
 from couchside.settings import Settings
 from couchside.simulation.course import structure_file
 from couchside.structures import Structure
-from db import queue
-from db.models import Case, Patient, now
+from db import jobs, queue
+from db.models import Case, Job, Patient, now
+from db.transitions import finish_case
 from dicom_listener.intake import look_at_due_patients
 from dicom_listener.server import Listener
 from dicom_listener.transfer import Transfer
-from tests.helpers import dataset_of, edited, wait_for
+from tests.helpers import dataset_of, edited, tiny_plan, wait_for
 from workers.calling import send_at_once
+from workers.tasks import perform
 
 CLASSES = [
     uid.CTImageStorage,
@@ -65,9 +71,27 @@ class Clinic:
         transfer = Transfer(self.server.inbox, sender)
         statuses = [transfer.store([data]).status for data in files]
         transfer.end(not abort, 0)
+        self.server.inbox.file_away()
         if settle:
             self.settle()
         return statuses
+
+    def due_jobs(self, kind):
+        with self.database.read() as session:
+            return list(session.scalars(select(Job.id).filter_by(kind=kind, state="due").order_by(Job.id)))
+
+    def work(self, kind):
+        for job_id in self.due_jobs(kind):
+            perform(self.settings, self.database, job_id)
+
+    def finish(self, rtstruct=None, reasons=(), lease=None):
+        """Give the newest queued case a made-up result, and return whether that was wanted."""
+        report = Report(RegistrationReport("rigid", [], 0, 1, 1, 1), {}, list(reasons), {}, "", "cpu")
+        with self.database.write() as session:
+            if case := jobs.finish(session, lease or jobs.claim(session, self.due_jobs("adapt")[-1], 60)):
+                case.rtstruct_file = self.database.files.put("results", rtstruct or tiny_plan()[-1])
+                finish_case(session, case, report, self.settings)
+            return case is not None
 
     def configure(self, **changes):
         """Change the settings that intake and the jobs see."""
@@ -155,3 +179,19 @@ def registration(*slices, named=False, **changes):
 
 def isocentre_set(slices):
     return structure_file([Structure("AcqIsocenter", points=[np.zeros(3)], roi_type="ACQ_ISOCENTER")], slices)
+
+
+def run(clinic, *arguments):
+    """Run a command in this process. A failure is an `InputError` with all that it printed."""
+    result = CliRunner().invoke(commands, list(map(str, arguments)), env=clinic.settings.to_environment())
+    if result.exception:
+        if not isinstance(result.exception, InputError):
+            raise result.exception
+        raise InputError(f"{result.output}{result.exception}")
+    return result.output
+
+
+def exports(clinic, case_id=1):
+    """Send what is due, and return each destination's state."""
+    clinic.work("export")
+    return queue.show_case(clinic.database, case_id)["exports"]

@@ -1,3 +1,4 @@
+import subprocess
 import tarfile
 import uuid
 from functools import cache
@@ -15,7 +16,7 @@ from couchside.simulation.phantom import make_phantom
 from db.database import Database
 from tests import servers
 from tests.clinic import Clinic
-from tests.helpers import CPU, SHARED
+from tests.helpers import CPU, SHARED, program
 
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None
@@ -84,8 +85,9 @@ def postgres_url(postgres_server):
     engine = create_engine(f"{postgres_server}/postgres", isolation_level="AUTOCOMMIT")
     with engine.connect() as connection:
         connection.exec_driver_sql(f"CREATE DATABASE {name}")
+        yield f"{postgres_server}/{name}"
+        connection.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")  # quick before it is on the disk
     engine.dispose()
-    return f"{postgres_server}/{name}"
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -108,3 +110,16 @@ def database(settings):
 def clinic(settings, database):
     with Clinic(settings, database) as clinic:
         yield clinic
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    """`us` and `peer` are for 127.0.0.1 and signed by `ca`. `stranger` has signed its own."""
+    folder = tmp_path_factory.mktemp("certificates")
+    for name in ("ca", "stranger", "us", "peer"):
+        command = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN={name}"
+        command += f" -keyout {name}.key -out {name}.crt -addext subjectAltName=IP:127.0.0.1"
+        if name in ("us", "peer"):
+            command += " -CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE"
+        subprocess.run([program("openssl"), *command.split()], cwd=folder, check=True, capture_output=True)
+    return folder

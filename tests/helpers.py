@@ -1,5 +1,6 @@
 import io
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from couchside.dicom.objects import read_object
 from couchside.dicom.write_structures import encode
 from couchside.geometry import Grid, Volume
+from couchside.settings import Tls
 from couchside.simulation.course import ct_files, structure_file
 from couchside.structures import Structure
 
@@ -83,3 +85,14 @@ def true_dice(contour, truth, motion):
     mine = contour.whole.distance
     a, b = mine.data < 0, truth.at(motion(mine.points())) < 0
     return float(2 * (a & b).sum() / (a.sum() + b.sum()))
+
+
+def stated(title, cell=r"(1\.2\.840[\d.]+)"):
+    """Return the UIDs, or other cells, in the tables of a section of the conformance statement."""
+    page = (Path(__file__).parents[1] / "docs" / "conformance.md").read_text()
+    return re.findall(rf"\| {cell} \|", page.split(f"## {title}\n")[1].split("\n## ")[0])
+
+
+def identity(certificates, name, trusted="ca"):
+    files = {"certificate": f"{name}.crt", "key": f"{name}.key", "trusted": f"{trusted}.crt"}
+    return Tls(**{key: certificates / file for key, file in files.items()})

@@ -8,8 +8,17 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from pydicom import uid
+from pynetdicom import AE, evt
+
 from cli.demo import free_ports
 from tests.helpers import program, wait_for
+
+OUR_CLASSES = (
+    uid.RTStructureSetStorage,
+    uid.SpatialRegistrationStorage,
+    uid.DeformableSpatialRegistrationStorage,
+)
 
 
 def free_port():
@@ -63,3 +72,28 @@ def postgres():
             yield f"postgresql+psycopg://test@127.0.0.1:{port}"
         finally:
             pg_ctl("stop", "-m", "immediate")
+
+
+class Receiver:
+    """A planning system in this process. It keeps each object with the AE title that it was sent to."""
+
+    def __init__(self, port=None, status=0, classes=OUR_CLASSES, tls=None):
+        self.port, self.received, self.status, self.tls = port or free_port(), [], status, tls
+        self.entity = AE("TPS")
+        for sop_class in classes:
+            self.entity.add_supported_context(sop_class)
+
+    def address(self, ae_title="TPS"):
+        return f"{ae_title}@127.0.0.1:{self.port}"
+
+    def _store(self, event):
+        self.received.append((event.assoc.requestor.primitive.called_ae_title, event.dataset))
+        return self.status
+
+    def __enter__(self):
+        handlers = [(evt.EVT_C_STORE, self._store)]
+        self.entity.start_server(("127.0.0.1", self.port), False, self.tls, handlers)
+        return self
+
+    def __exit__(self, *_):
+        self.entity.shutdown()

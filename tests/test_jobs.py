@@ -1,21 +1,16 @@
 """Leases, export and the schema, on SQLite and PostgreSQL."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from pydicom import uid
-from pynetdicom import AE, evt
 from sqlalchemy import select, update
 
-from couchside.report import RegistrationReport, Report
 from db import jobs, queue
 from db.models import Base, Job, JobKind, JobState, now
-from db.transitions import finish_case
 from tests.helpers import dataset_of, tiny_plan, tiny_series
-from tests.servers import free_port
+from tests.servers import Receiver, free_port
 from workers.app import make_app
 from workers.reconciler import reconcile
 from workers.tasks import perform
@@ -46,27 +41,9 @@ def let_time_pass(clinic):
 
 
 def finish(clinic, lease, destination=None, reasons=()):
-    report = Report(RegistrationReport("rigid", [], 0, 1, 1, 1), {}, list(reasons), {}, "", "cpu")
     if destination:
         clinic.configure(send_to=destination)
-    with clinic.database.write() as session:
-        if case := jobs.finish(session, lease):
-            case.rtstruct_file = clinic.database.files.put("results", RESULT)
-            finish_case(session, case, report, clinic.settings)
-        return case is not None
-
-
-@contextmanager
-def destination(port, status=0):
-    received = []
-    entity = AE("TPS")
-    entity.add_supported_context(uid.RTStructureSetStorage)
-    handler = (evt.EVT_C_STORE, lambda event: received.append(event.dataset.SOPInstanceUID) or status)
-    server = entity.start_server(("127.0.0.1", port), block=False, evt_handlers=[handler])
-    try:
-        yield received
-    finally:
-        server.shutdown()
+    return clinic.finish(RESULT, reasons, lease)
 
 
 def export(clinic):
@@ -149,23 +126,23 @@ def test_export_is_retried_with_the_same_uid_until_it_is_taken(queued):
         f"Export to TPS@127.0.0.1:{port} pending: the destination cannot be reached",
     )
     assert claim(queued, JobKind.EXPORT) is None  # not before its pause is over
-    with destination(port, 0xA700) as refused:
+    with Receiver(port, 0xA700) as refused:
         assert "status 0xA700" in export(queued)[1]
-    with destination(port, 0xB000) as received:
+    with Receiver(port, 0xB000) as taken:
         assert export(queued)[0] == export(queued)[0] == "sent"
-    assert refused == received == [dataset_of(RESULT).SOPInstanceUID]
+    assert refused.received == taken.received == [("TPS", dataset_of(RESULT))]
 
 
 @pytest.mark.parametrize("sent", [False, True])
 def test_a_late_slice_cancels_the_export_or_raises_an_alert(queued, sent):
     port = free_port()
     finish(queued, claim(queued), f"TPS@127.0.0.1:{port}")
-    with destination(port) as received:
+    with Receiver(port) as tps:
         if sent:
             export(queued)
         queued.bring(SLICES[-1:])
         assert export(queued)[0] == ("sent" if sent else "cancelled")
-    assert len(received) == sent
+    assert len(tps.received) == sent
     assert ("do not use them" in queued.problems) == sent
 
 

@@ -23,6 +23,7 @@ def test_echo_and_durable_store_on_loopback(clinic):
     with clinic.association() as link:
         assert link.send_c_echo().Status == 0
         assert link.send_c_store(dataset_of(data)).Status == 0
+    clinic.look()
     with clinic.database.read() as session:
         file = session.scalars(select(Instance.file)).one()
     assert dataset_of(clinic.database.files.get(file)) == dataset_of(data)
@@ -229,6 +230,8 @@ def test_objects_wait_out_a_database_outage(clinic, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(clinic.database, "write", down)
         assert not any(clinic.send(tiny_plan() + tiny_series(), settle=False))
+        with pytest.raises(OperationalError):
+            clinic.look()
     clinic.settle()
     assert clinic.states == ["queued"] and not list(clinic.server.inbox.folder.iterdir())
 

@@ -14,7 +14,7 @@ from couchside.errors import InputError
 from couchside.settings import Address, Destination, Settings
 from db import jobs
 from db.database import Database
-from db.models import Case, Export, ExportState
+from db.models import Case, CaseState, Export, ExportState
 from db.transitions import SHADOW_REMARK, move_export
 from workers.calling import PeerError, associate
 
@@ -68,13 +68,14 @@ def export(settings: Settings, database: Database, lease: jobs.Lease) -> None:
         case, destination = row.case, settings.routes(row.case.series.sender).get(row.destination)
         if destination is None:
             raise InputError(f"the settings no longer route this sender to a destination {row.destination!r}")
-        if not destination.shadow:
-            row.address = destination.address
-    state, remark = (
-        (ExportState.SHADOW, SHADOW_REMARK)
-        if destination.shadow
-        else (ExportState.SENT, _deliver(settings, database, case, destination))
-    )
+        row.address = row.address if destination.shadow else destination.address
+    remark: str | None
+    if destination.shadow:
+        state, remark = ExportState.SHADOW, SHADOW_REMARK
+    elif case.state is CaseState.NEEDS_REVIEW and destination.flagged == "hold":
+        state, remark = ExportState.HELD, "the destination is now set to hold flagged cases"
+    else:
+        state, remark = ExportState.SENT, _deliver(settings, database, case, destination)
     with database.write() as session:
         if isinstance(wanted := jobs.finish(session, lease), Export):
             move_export(session, wanted, state, remark)
