@@ -87,6 +87,5 @@ def resend(case_ids: tuple[int, ...], to: str | None, actor: str, **overrides: A
 
     database = open_database(overrides)
     for case_id in case_ids:
-        click.echo(
-            f"Case {case_id} is queued for {', '.join(resend_case(database, case_id, actor, to and to.lower()))}."
-        )
+        addresses = resend_case(database, case_id, actor, to and to.lower())
+        click.echo(f"Case {case_id} is queued for {', '.join(addresses)}.")

@@ -69,7 +69,7 @@ def print_plans(plans: Sequence[Mapping[str, Any]]) -> None:
         (
             [
                 *(plan[key] for key in ("id", "label", "patient_name")),
-                (plan["ct_scanned"] or "")[:8],
+                _scan_time(plan["ct_scanned"] or ""),
                 _local(plan["received"]),
                 plan["state"],
                 "active" * plan["active"],
@@ -78,6 +78,10 @@ def print_plans(plans: Sequence[Mapping[str, Any]]) -> None:
             for plan in plans
         ),
     )
+
+
+def _scan_time(digits: str) -> str:
+    return f"{digits[:4]}-{digits[4:6]}-{digits[6:8]} {digits[8:10]}:{digits[10:]}".strip("-: ")
 
 
 def _local(moment: str) -> str:
@@ -89,10 +93,11 @@ def print_queue(cases: Sequence[Mapping[str, Any]], problems: Sequence[Mapping[s
         print("No cases yet.")
     else:
         print_table(
-            ["Case", "Received", "Patient", "State", "Export", "Lowest", "Reasons"],
+            ["Case", "Scanned", "Received", "Patient", "State", "Export", "Lowest", "Reasons"],
             (
                 [
                     case["id"],
+                    _scan_time(case["scanned"]),
                     _local(case["received"]),
                     *(case[key] for key in ("patient_id", "state", "export", "lowest_bound", "reasons")),
                 ]

@@ -83,10 +83,10 @@ def test_an_import_names_what_it_refuses_and_keeps_the_rest(clinic, tmp_path):
 @pytest.mark.parametrize(
     ("name", "cases", "problem"),
     [
-        ("pancreas", {"queued": 1}, ""),
+        ("pancreas", {"waiting_for_scan": 1}, ""),  # the contours on its CBCT list 29 slices that were cut
         ("pinnacle-lung", {}, ""),
         ("varian-obi", {"waiting_for_plan": 2, "failed": 1}, ""),
-        ("vendor-objects", {}, "planning CT"),
+        ("vendor-objects", {"waiting_for_scan": 1}, "planning CT"),
     ],
 )
 def test_every_real_file_is_stored(clinic, real_data, name, cases, problem):

@@ -7,6 +7,7 @@ import ssl
 import struct
 import subprocess
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
@@ -303,3 +304,12 @@ def test_compressed_slices_from_dcmtk_are_stored_as_they_came(clinic, tmp_path, 
         stored = dataset_of(clinic.database.files.get(session.scalars(select(Instance.file)).one()))
     sent = dataset_of(path.read_bytes())
     assert stored == sent and stored.file_meta.TransferSyntaxUID == sent.file_meta.TransferSyntaxUID
+
+
+def test_a_destination_that_stalls_within_its_answer_is_given_up_on(monkeypatch):
+    monkeypatch.setattr("workers.calling._SILENCE_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as port, ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(send, SLICES[:1], "US", Address("TPS", *port.getsockname()))
+        with port.accept()[0] as link:
+            link.sendall(b"\x02\0\0")
+            assert isinstance(sending.exception(10), PeerError)

@@ -10,12 +10,17 @@ from pydicom import uid
 from sqlalchemy import select
 from sqlalchemy.exc import OperationalError
 
+from couchside.dicom.inputs import read_cbct
+from couchside.settings import Address
 from db import queue
+from db.inputs import read_objects, slice_files
 from db.models import Case, Instance
 from dicom_listener.inbox import Inbox
 from dicom_listener.transfer import Transfer, recover
 from tests.clinic import isocentre_set
-from tests.helpers import dataset_of, edited, tiny_plan, tiny_series
+from tests.dicom_files import enhanced
+from tests.helpers import dataset_of, edited, only_on_sqlite, tiny_plan, tiny_series
+from workers.export import send
 
 
 def test_echo_and_durable_store_on_loopback(clinic):
@@ -245,3 +250,18 @@ def test_odd_text_in_keys_is_stored_or_refused_and_holds_up_nothing(clinic):
         0,
     ]
     assert clinic.states == ["queued"] and "over 256 characters" in clinic.problems
+
+
+@only_on_sqlite
+def test_an_enhanced_ct_in_two_parts_makes_one_scan(clinic):
+    slices = tiny_series(slices=12)
+    send(
+        [*tiny_plan(), enhanced(slices[:9])], "LINAC", Address("US", "127.0.0.1", clinic.settings.dicom_port)
+    )
+    clinic.settle()
+    clinic.bring([enhanced(slices[9:])])
+    assert clinic.states == ["superseded", "queued"]
+    with clinic.database.read() as session:
+        cases = session.scalars(select(Case).order_by(Case.id))
+        files = [slice_files(session, case.series, case.slices) for case in cases]
+    assert [read_cbct(read_objects(clinic.database, each)).volume.grid.shape[0] for each in files] == [9, 12]

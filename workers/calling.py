@@ -12,6 +12,8 @@ from pynetdicom.presentation import PresentationContext
 
 from couchside.settings import Address
 
+_SILENCE_SECONDS = 60
+
 
 class PeerError(Exception):
     """The other side did not do what we asked, this time."""
@@ -20,6 +22,11 @@ class PeerError(Exception):
 def send_at_once(event: Any) -> None:
     """Turn off Nagle's algorithm, which stalls each object for 40 ms."""
     event.assoc.dul.socket.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def _limit_waiting(event: Any) -> None:
+    """pynetdicom would wait for ever on a peer that stops reading, or stops within a PDU."""
+    event.assoc.dul.socket.socket.settimeout(_SILENCE_SECONDS)
 
 
 def _watch_handshakes(tls: ssl.SSLContext) -> list[str]:
@@ -52,7 +59,7 @@ def associate(
     """`what` names the peer in errors."""
     entity = AE(calling_ae_title)
     entity.connection_timeout, entity.acse_timeout = 5, 15
-    entity.dimse_timeout = entity.network_timeout = 60
+    entity.dimse_timeout = entity.network_timeout = _SILENCE_SECONDS
     causes = _watch_handshakes(tls) if tls else []
     try:
         association = entity.associate(
@@ -63,7 +70,7 @@ def associate(
             max_pdu=1 << 20,
             ext_neg=list(roles),
             tls_args=(tls, peer.host) if tls else None,
-            evt_handlers=[(evt.EVT_CONN_OPEN, send_at_once)],
+            evt_handlers=[(evt.EVT_CONN_OPEN, send_at_once), (evt.EVT_CONN_OPEN, _limit_waiting)],
         )
     except OSError as error:
         raise PeerError(f"the {what} cannot be reached: {error.strerror}") from error
