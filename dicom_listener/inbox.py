@@ -11,6 +11,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
@@ -25,6 +26,7 @@ from db.database import Database
 from db.files import patient_folder, sync
 
 _PAUSE_SECONDS, _BATCH_SECONDS = 0.15, 2.0
+_parsers = ThreadPoolExecutor(256, "parser")  # threads start only as they are needed
 
 
 class TooLargeError(InputError):
@@ -88,9 +90,16 @@ class Inbox:
             path.unlink(missing_ok=True)
             raise
 
-    def sync(self, file: Spooled) -> None:
-        sync(file.path)
+    def sync(self, file: Spooled, meanwhile: Callable[[], Arrival]) -> Arrival:
+        """Wait for the disk while another thread parses.
+
+        This way round, the sync has begun before the parser takes the interpreter's lock.
+        """
+        with file.path.open("rb", buffering=0) as opened:
+            parsed = _parsers.submit(meanwhile)
+            os.fsync(opened.fileno())
         sync(self.folder)
+        return parsed.result()
 
     def add(self, file: Spooled, arrival: Arrival) -> None:
         self._entries.append(_Entry(file, arrival, time.monotonic()))

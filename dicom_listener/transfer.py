@@ -4,7 +4,6 @@ import io
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
@@ -28,7 +27,6 @@ _HEAD_BYTES = 1 << 16
 _LARGE_BYTES = 1 << 24
 _MAX_KEY_LETTERS = 256  # four times what the standard allows
 _one_large_object = threading.Lock()
-_syncers = ThreadPoolExecutor(16, "sync")
 
 
 class Outcome(NamedTuple):
@@ -104,11 +102,7 @@ class Transfer:
         file = None
         try:
             file = self.inbox.write(watched(), self.sender)
-            synced = _syncers.submit(self.inbox.sync, file)  # the disk works while we parse
-            try:
-                arrival = _examine(file, sop_class)
-            finally:
-                synced.result()
+            arrival = self.inbox.sync(file, partial(_examine, file, sop_class))
         except TooLargeError as error:
             outcome = Outcome(OUT_OF_RESOURCES, str(error))
         except InputError as error:
