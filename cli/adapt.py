@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from cli.options import FOLDER, device_option
+from cli.options import FOLDER, device_option, models_option, rules_option
 
 _FOLDER_OR_ZIP = click.Path(path_type=Path)
 
@@ -25,6 +25,8 @@ _FOLDER_OR_ZIP = click.Path(path_type=Path)
     default="default",
     help="The published registration is Mattes, then classic Demons.",
 )
+@models_option
+@rules_option
 @device_option
 @click.option(
     "--holes",
@@ -36,12 +38,13 @@ _FOLDER_OR_ZIP = click.Path(path_type=Path)
 @click.option("--reg", is_flag=True, help="Also write the rigid and the deformable DICOM registration.")
 @click.option("--masks", is_flag=True, help="Also write a NIfTI mask of each structure.")
 @click.option("--field", is_flag=True, help="Also write the displacement field as NIfTI.")
+@click.option("--explain", is_flag=True, help="Also draw where each flagged structure is in doubt.")
 def adapt(plan_dir: Path, cbct_dir: Path, out: Path, **options: Any) -> None:
     """Adapt one plan to one CBCT, each a folder or a zip. Exits 0 whenever it made contours."""
     import couchside
     from cli.tables import print_report
 
-    outputs = {name: options.pop(name) for name in ("holes", "reg", "masks", "field")}
+    outputs = {name: options.pop(name) for name in ("holes", "reg", "masks", "field", "explain")}
     result = couchside.adapt(plan_dir, cbct_dir, **options)
     result.save(out, **outputs)
     print_report(json.loads(result.report.to_json()))

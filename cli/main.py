@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from cli import actions, adapt, cases, fetch, init, serve
+from cli import actions, adapt, cases, fetch, init, models, serve
 from couchside.errors import CouchsideError
 from couchside.logs import configure_logging
 
@@ -18,6 +18,7 @@ def commands() -> None:
 for command in (
     *(adapt.adapt, init.init, serve.serve, serve.demo, fetch.import_, fetch.pull, cases.cases, cases.plans),
     *(actions.choose, actions.activate, actions.accept, actions.retry, actions.resend),
+    *(models.train, models.calibrate, models.evaluate),
 ):
     commands.add_command(command)
 

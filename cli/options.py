@@ -14,6 +14,12 @@ NUMBER = click.IntRange(1, 2**31 - 1)
 device_option = click.option(
     "--device", type=click.Choice(["cpu", "cuda"]), help="[default: a GPU if there is one]"
 )
+models_option = click.option("--models", type=FOLDER, help="A model bundle.  [default: the shipped one]")
+rules_option = click.option(
+    "--rules",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A TOML file with your own aliases and rules.",
+)
 
 
 def store_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -23,11 +23,12 @@ from couchside.dicom.write_structures import scan_time, write_structures
 from couchside.errors import RegistrationError
 from couchside.geometry import Array
 from couchside.plan import Plan, prepare_plan
-from couchside.report import SCORE_NOTICE, Options, StructureReport, timed
+from couchside.report import Options, StructureReport, score_notice, timed
 from couchside.result import Adaptation
+from couchside.rulebook import load_rulebook
 from couchside.tensors import choose_device
 
-_warm_models = cache(load_models)
+_shipped_models = cache(load_models)
 
 
 def adapt(
@@ -38,25 +39,28 @@ def adapt(
     refine: bool = True,
     method: Literal["default", "published"] = "default",
     device: Literal["cpu", "cuda"] | None = None,
+    models: str | PathLike[str] | None = None,
+    rules: str | PathLike[str] | None = None,
 ) -> Adaptation:
-    """Adapt a plan's contours to a CBCT. The models stay loaded between calls.
+    """Adapt a plan's contours to a CBCT. The shipped models stay loaded between calls.
 
     `plan_dir` holds the planning CT and its structure set, and `cbct_dir` the CBCT; each is a folder
-    or a zip. The device is the GPU if there is one.
+    or a zip. The device is the GPU if there is one. `models` is a bundle's folder, and `rules` a
+    clinic's file of rules.
 
-    Raises a `CouchsideError` that names the cause if no contours can be
-    made; doubtful contours are returned, with `report.status == "needs_review"`.
+    Raises a `CouchsideError` that names the cause if no contours can be made; doubtful contours are
+    returned, with `report.status == "needs_review"`.
     """
     options = Options(registration, refine, method)
-    models = _warm_models(choose_device(device))
+    rulebook = load_rulebook(Path(rules) if rules else None)
+    # A clinic's bundle can be trained again under the same name, so only the shipped one is kept.
+    chosen = choose_device(device)
+    networks = load_models(chosen, Path(models)) if models else _shipped_models(chosen)
     seconds: dict[str, float] = {}
     with timed(seconds, "read"):
         source, cbct, start, reasons = _read(Path(plan_dir), Path(cbct_dir))
-    plan = prepare_plan(source.ct.volume, source.structures, models.device, seconds)
-    slices = source.ct.headers
-    return adapt_series(
-        plan, slices[0], cbct, models, options, seconds, reasons, start=start, plan_slices=slices
-    )
+    plan = prepare_plan(source.ct.volume, source.structures, networks.device, seconds, rulebook)
+    return adapt_series(plan, source.ct.headers, cbct, networks, options, seconds, reasons, start=start)
 
 
 def _read(plan_dir: Path, cbct_dir: Path) -> tuple[PlanInput, Series, Array | None, list[str]]:
@@ -75,7 +79,7 @@ def _read(plan_dir: Path, cbct_dir: Path) -> tuple[PlanInput, Series, Array | No
 
 def adapt_series(
     plan: Plan,
-    plan_slice: Header,
+    plan_slices: Sequence[Header],
     cbct: Series,
     models: Models,
     options: Options,
@@ -83,15 +87,14 @@ def adapt_series(
     reasons: Sequence[str],
     revision: int = 1,
     start: Array | None = None,
-    plan_slices: Sequence[Header] = (),
 ) -> Adaptation:
     """Adapt a prepared plan. `reasons` are those for review that the inputs have already given.
 
     A `revision` above 1 shows in the label, to tell this set from one that was sent before. `start`
-    is a known CBCT-to-plan matrix. `plan_slices` are all the planning CT's, for the REGs to list.
+    is a known CBCT-to-plan matrix.
     """
-    today = cbct.headers[0]
-    if start is None and today.frame_uid == plan_slice.frame_uid:
+    today, planned = cbct.headers[0], plan_slices[0]
+    if start is None and today.frame_uid == planned.frame_uid:
         start = np.eye(4)
     outcome = pipeline.run(plan, cbct.volume, models, options, seconds, start)
     report = outcome.report
@@ -100,45 +103,39 @@ def adapt_series(
             " ".join(["No structure of the plan is in the CBCT's field of view.", *report.reasons])
         )
     report.reasons[:0] = reasons
-    if conflict := today.identity.conflict(plan_slice.identity):
+    if conflict := today.identity.conflict(planned.identity):
         report.reasons.insert(0, f"The CBCT and the plan differ in {conflict}.")
-
     with timed(seconds, "write"):
-        structures, shapes = [], {}
-        for planned in plan.structures:
-            entry, contour = report.structures[planned.name], outcome.contours.get(planned.name)
-            if entry.exported_as is not None:
-                loops = []
-                if contour:
-                    shape = shapes[entry.exported_as] = contour.shown
-                    loops = trace_on(shape.distance.numpy(), shape.distance.grid, cbct.volume.grid)
-                points = outcome.points.get(planned.name, [])
-                structures.append(
-                    replace(
-                        planned,
-                        name=entry.exported_as,
-                        loops=loops,
-                        points=points,
-                        description=_summary(entry),
-                    )
-                )
-        when = scan_time(cbct.tags)
-        status = "REVIEW" if report.reasons else f"AUTO{min(revision, 99)}" if revision > 1 else "AUTO"
-        label = " ".join(filter(None, [when[4:8], when[8:], status]))
-        description = " ".join(
-            ["Made by Couchside, which is research software.", SCORE_NOTICE, *report.reasons]
-        )
-        rtstruct = write_structures(structures, cbct, label, description)
-    writer = RegistrationWriter(cbct, plan_slices or [plan_slice], label, generate_uid(None), datetime.now())
-    return Adaptation(report, rtstruct, shapes, outcome.registration.transform, writer)
+        return write_outcome(plan, plan_slices, cbct, outcome, revision)
 
 
-def _summary(entry: StructureReport) -> str:
+def write_outcome(
+    plan: Plan, plan_slices: Sequence[Header], cbct: Series, outcome: pipeline.Outcome, revision: int = 1
+) -> Adaptation:
+    report, structures = outcome.report, []
+    for planned in plan.structures:
+        entry, contour = report.structures[planned.name], outcome.contours.get(planned.name)
+        if entry.exported_as is not None:
+            distance = contour.shown.distance if contour else None
+            loops = trace_on(distance.numpy(), distance.grid, cbct.volume.grid) if distance else []
+            points, summary = outcome.points.get(planned.name, []), _summary(entry, report.commissioned)
+            structures.append(
+                replace(planned, name=entry.exported_as, loops=loops, points=points, description=summary)
+            )
+    when = scan_time(cbct.tags)
+    status = "REVIEW" if report.reasons else f"AUTO{min(revision, 99)}" if revision > 1 else "AUTO"
+    label = " ".join(filter(None, [when[4:8], when[8:], status]))
+    notices = ["Made by Couchside, which is research software.", score_notice(report.commissioned)]
+    rtstruct = write_structures(structures, cbct, label, " ".join([*notices, *report.reasons]))
+    writer = RegistrationWriter(cbct, plan_slices, label, generate_uid(None), datetime.now())
+    return Adaptation(report, rtstruct, outcome, writer)
+
+
+def _summary(entry: StructureReport, commissioned: bool) -> str:
     parts = [f"Rule: {entry.rule}"]
     if entry.predicted_dice is not None:
-        parts.append(
-            f"uncommissioned Dice estimate {entry.predicted_dice:.2f}, at least {entry.dice_lower_bound:.2f}"
-        )
+        kind = "Dice estimate" if commissioned else "uncommissioned Dice estimate"
+        parts.append(f"{kind} {entry.predicted_dice:.2f}, at least {entry.dice_lower_bound:.2f}")
     if entry.partial:
         parts.append(f"partial, {entry.seen:.1%} seen")
     return "; ".join([*parts, *entry.reasons, *entry.notes])

@@ -1,16 +1,35 @@
-"""Write masks and the displacement field as NIfTI files."""
+"""Scans, masks and the displacement field as NIfTI files."""
 
-import json
 import re
-from collections.abc import Iterable
-from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
 
-from couchside.geometry import Array, Grid
+from couchside.errors import InputError
+from couchside.geometry import Array, Grid, make_affine
 
-_INDEX = "names.json"
+
+def find_images(folder: Path) -> dict[str, Path]:
+    """Return the NIfTI files under a folder, by their names without the ending."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.rglob("[!.]*")):
+        if (name := re.fullmatch(r"(.+)\.nii(\.gz)?", path.name, re.IGNORECASE)) and found.setdefault(
+            name[1], path
+        ) != path:
+            raise InputError(f"it has two files for {name[1]}")
+    return found
+
+
+def read_image(path: Path) -> tuple[Array, Grid]:
+    """Return a volume as axial slices, however its file orders the axes."""
+    import SimpleITK as sitk  # slow to load
+
+    try:
+        image = sitk.DICOMOrient(sitk.ReadImage(str(path), sitk.sitkFloat32), "LPS")
+    except RuntimeError:
+        raise InputError(f"{path.name} cannot be read as a 3D NIfTI image") from None
+    axes = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
+    return sitk.GetArrayFromImage(image), Grid(image.GetSize()[::-1], make_affine(axes, image.GetOrigin()))
 
 
 def write_image(path: Path, array: Array, grid: Grid) -> None:
@@ -32,27 +51,3 @@ def upright(grid: Grid) -> Grid:
     affine[:3, 2] = normal * (normal @ affine[:3, 2]) / (normal @ normal)
     affine[:3, 3] += (grid.affine[:3, 2] - affine[:3, 2]) * (grid.shape[0] - 1) / 2
     return Grid(grid.shape, affine)
-
-
-def write_masks(folder: Path, masks: Iterable[tuple[str, Array]], grid: Grid) -> None:
-    """Write a file for each named mask, and an index from file names to the structures' own."""
-    folder.mkdir(exist_ok=True)
-    names: dict[str, str] = {}
-    for name, mask in masks:
-        stem = re.sub(r"[^A-Za-z0-9+~-]+", "_", name).strip("_").lstrip("-~")[:64] or "structure"
-        taken = {file.lower() for file in names}
-        files = (f"{stem}{end}.nii.gz" for end in chain([""], (f"_{n}" for n in count(2))))
-        file = next(file for file in files if file.lower() not in taken)
-        write_image(folder / file, mask, grid)
-        names[file] = name
-    (folder / _INDEX).write_text(json.dumps(names, indent=1, ensure_ascii=False), "utf-8")
-
-
-def remove_masks(folder: Path) -> None:
-    """Remove the masks that `write_masks` left here, and nothing else."""
-    if (index := folder / _INDEX).is_file():
-        listed = index.read_text("utf-8")
-        for path in folder.glob("*.nii.gz"):
-            if f'"{path.name}":' in listed:
-                path.unlink()
-        index.unlink()

@@ -1,30 +1,24 @@
 """From volumes in memory to scored contours. This needs only torch, NumPy and SciPy."""
 
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from couchside.bundle import Models
-from couchside.contours.distance import Shape
-from couchside.contours.propagate import Contour, propagate, seen_share
+from couchside.contours.carry import carry, registration_for
+from couchside.contours.propagate import Contour
+from couchside.describe import describe
 from couchside.geometry import AIR_HU, Array, Grid, Volume
 from couchside.plan import Plan, prepare_plan
 from couchside.quality.assess import assess
-from couchside.quality.case_checks import site_reason
-from couchside.refinement.network import Refiner
-from couchside.refinement.refine import correct, cut_patch
+from couchside.quality.familiarity import unfamiliarity
 from couchside.registration.align import Registration, register
-from couchside.registration.comparison import Comparison
 from couchside.registration.images import prepare_scan
-from couchside.report import Options, Report, StructureReport, timed
-from couchside.rules import Role
+from couchside.report import Options, Report, timed
+from couchside.rulebook import Action
 from couchside.structures import Structure
 from couchside.tensors import grid_points, tensor
-
-_WHOLE = 0.995  # a share in view above which a structure is not partial
-_MAX_NAME = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,27 +29,8 @@ class Outcome:
     contours: dict[str, Contour]
     points: dict[str, list[Array]]
     registration: Registration
-
-
-def make_contours(
-    refiner: Refiner,
-    shapes: Mapping[str, Shape],
-    refined: Collection[str],
-    registration: Registration,
-    scans: Comparison,
-    seconds: dict[str, float],
-) -> dict[str, Contour]:
-    """Return today's contour of each shape that is in view."""
-    transform, contours = registration.transform, {}
-    for name, shape in shapes.items():
-        correction = None
-        with timed(seconds, "refinement"):
-            if name in refined and (patch := cut_patch(guide := shape.rounded(), transform, scans)):
-                shape, correction = guide, correct(refiner, patch)
-        with timed(seconds, "contours"):
-            if contour := propagate(shape, transform, registration.cbct.field_of_view, correction):
-                contours[name] = contour
-    return contours
+    doubts: dict[str, Array]
+    """What drove each score: rows of a point on the surface, and the error in mm expected there."""
 
 
 @torch.inference_mode()
@@ -70,20 +45,32 @@ def run(
     """Register, refine and score, adding to the stage times. `start` is a known CBCT-to-plan matrix."""
     with timed(seconds, "registration"):
         registration = register(prepare_scan(cbct, models.device, "CBCT"), plan.scan, options, start)
+    return run_registered(plan, registration, models, options.refine, seconds)
+
+
+@torch.inference_mode()
+def run_registered(
+    plan: Plan, registration: Registration, models: Models, refine: bool, seconds: dict[str, float]
+) -> Outcome:
     with timed(seconds, "quality"):
-        scans = Comparison.of(registration.cbct.finest, plan.scan, registration.transform)
-        other_site = site_reason(scans, plan)
-    refining = options.refine and not other_site
-    refined = [name for name, rule in plan.rules.items() if refining and rule.role is Role.ORGAN]
-    contours = make_contours(models.refiner, plan.shapes, refined, registration, scans, seconds)
+        unfamiliar = unfamiliarity(registration, plan)
+    carried = carry(plan, registration, models.refiner if refine and not unfamiliar else None, seconds)
     with timed(seconds, "contours"):
         points = _move_points(plan, registration)
-        entries = _describe(plan, registration, contours, points)
+        entries = describe(plan, registration, carried, points)
     with timed(seconds, "quality"):
-        reasons = [other_site] if other_site else []
-        reasons += assess(models.predictor, plan, registration, scans, contours, entries)
-    report = Report(registration.report, entries, reasons, seconds, models.name, models.device.type)
-    return Outcome(report, contours, points, registration)
+        reasons, doubts = assess(models.predictor, plan, registration, carried, entries)
+    report = Report(
+        registration.report,
+        entries,
+        unfamiliar + reasons,
+        seconds,
+        models.name,
+        models.device.type,
+        models.commissioned,
+    )
+    contours = {name: one.contour for name, one in carried.items() if one.contour}
+    return Outcome(report, contours, points, registration, doubts)
 
 
 def warm_up(models: Models) -> None:
@@ -99,47 +86,11 @@ def warm_up(models: Models) -> None:
 def _move_points(plan: Plan, registration: Registration) -> dict[str, list[Array]]:
     moved = {}
     for structure in plan.structures:
-        if structure.points and plan.rules[structure.name].role is not Role.EQUIPMENT:
+        action = plan.rules[structure.name].action
+        if structure.points and action is not Action.LEAVE_OUT:
             planned = tensor(structure.points, plan.scan.finest.hu.device)
-            today = registration.transform.inverse(planned, polish=8)
+            today = registration_for(action, registration).transform.inverse(planned, polish=8)
             today = today[registration.cbct.field_of_view.depth_mm(today) > 0]
             if len(today):
                 moved[structure.name] = list(today.cpu().double().numpy())
     return moved
-
-
-def _describe(
-    plan: Plan, registration: Registration, contours: dict[str, Contour], points: dict[str, list[Array]]
-) -> dict[str, StructureReport]:
-    """List every structure of the plan with what was done to it."""
-    moved = "rigid" if registration.transform.field is None else "deform"
-    entries = {}
-    for structure in plan.structures:
-        name, rule = structure.name, plan.rules[structure.name]
-        entry = entries[name] = StructureReport(rule.role.value, "leave_out", notes=list(structure.notes))
-        if shape := plan.shapes.get(name):
-            entry.plan_volume_cc = round(shape.volume_cc, 3)
-            entry.seen = round(seen_share(shape, registration.transform, registration.cbct.field_of_view), 3)
-        elif structure.points and rule.role is not Role.EQUIPMENT:
-            entry.seen = round(len(points.get(name, [])) / len(structure.points), 3)
-        entry.partial = entry.seen is not None and entry.seen < _WHOLE
-        if contour := contours.get(name):
-            entry.volume_cc = round(contour.shown.volume_cc, 3)
-        if contour or name in points:
-            entry.rule = "refine" if contour and contour.correction else moved
-            entry.exported_as = _mark_partial(name) if entry.partial and not rule.runs_past else name
-        elif entry.seen is not None:
-            entry.notes.append(
-                "too thin to show on the CBCT's planes" if entry.seen > 0.1 else "outside the field of view"
-            )
-        elif rule.role is not Role.EQUIPMENT and not entry.notes:
-            entry.notes.append("empty in the plan")
-    return entries
-
-
-def _mark_partial(name: str) -> str:
-    """Add TG-263's tilde, which stands before the side: `Parotid~_L`."""
-    if "~" in name:
-        return name
-    root, side = (name[:-2], name[-2:]) if name.endswith(("_L", "_R")) else (name, "")
-    return f"{root[: _MAX_NAME - 1 - len(side)]}~{side}"

@@ -17,7 +17,7 @@ from couchside.rules import Role, Rule
 from couchside.structures import Structure
 from couchside.tensors import Image
 
-SUFFIX = ".plan2"
+SUFFIX = ".plan3"
 """Raise the number whenever a prepared plan would differ. Files of another number are not read."""
 
 

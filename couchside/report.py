@@ -10,7 +10,11 @@ from typing import Literal, get_args
 
 from couchside.errors import InputError
 
-SCORE_NOTICE = "Scores are uncommissioned estimates learnt from simulated scans, not an approval."
+
+def score_notice(commissioned: bool) -> str:
+    if commissioned:
+        return "Scores are estimates calibrated on this clinic's cases, not an approval."
+    return "Scores are uncommissioned estimates learnt from simulated scans, not an approval."
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class StructureReport:
 
     role: str
     rule: str
-    """What was done: `refine`, `deform`, `rigid` or `leave_out`."""
+    """What was done: `refine`, `deform`, `rigid`, `rebuild` or `leave_out`."""
     exported_as: str | None = None
     predicted_dice: float | None = None
     dice_lower_bound: float | None = None
@@ -45,12 +49,21 @@ class StructureReport:
     seen: float | None = None
     """The share of the structure within the CBCT's field of view."""
     partial: bool = False
+    volume_change: float | None = None
+    """From the plan's, as a share of it, within the field of view."""
+    shift_mm: list[float] | None = None
+    """How far its centre lies from where rigid alignment puts it, towards left, posterior and superior."""
+    doubtful_slices: list[int] = field(default_factory=list)
+    """The CBCT's slices with the most expected error, worst first, counted from 0 along their normal."""
     flagged: bool = False
     reasons: list[str] = field(default_factory=list)
+    failed_checks: list[str] = field(default_factory=list)
+    """A short, lasting name for each reason."""
     notes: list[str] = field(default_factory=list)
 
-    def flag(self, reason: str) -> None:
+    def flag(self, check: str, reason: str) -> None:
         self.flagged = True
+        self.failed_checks.append(check)
         self.reasons.append(reason)
 
 
@@ -70,6 +83,10 @@ class RegistrationReport:
     jacobian_min: float = 1.0
     jacobian_max: float = 1.0
     inverse_consistency_mm: float = 0.0
+    displacement_mm: float = 0.0
+    """The farthest that tissue moves beyond the rigid alignment, leaving out the last 1%."""
+    from_start_mm: float | None = None
+    """How far the rigid alignment lies from the couch match or the shared frame of reference."""
 
 
 @dataclass
@@ -82,13 +99,15 @@ class Report:
     seconds: dict[str, float]
     models: str
     device: str
+    commissioned: bool = False
+    """Whether a clinic has calibrated the scores on its own cases."""
 
     @property
     def status(self) -> Literal["passed", "needs_review"]:
         return "needs_review" if self.reasons else "passed"
 
     def to_json(self) -> str:
-        values = {"status": self.status, "notice": SCORE_NOTICE, **asdict(self)}
+        values = {"status": self.status, "notice": score_notice(self.commissioned), **asdict(self)}
         return json.dumps(values, indent=1, ensure_ascii=False, allow_nan=False)
 
 

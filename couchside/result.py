@@ -1,6 +1,5 @@
 """What an adaptation hands back, and the files that can be made of it."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -10,17 +9,20 @@ import numpy as np
 import torch
 
 from couchside import nifti
-from couchside.contours.distance import Shape
+from couchside.contours.trace import trace
 from couchside.dicom.keyholes import with_keyholes
 from couchside.dicom.write_registration import RegistrationWriter
 from couchside.errors import InputError
 from couchside.geometry import Array, Grid
+from couchside.pipeline import Outcome
 from couchside.registration.transform import Transform
 from couchside.report import Report
+from couchside.structure_files import clear_folder, make_folder
 from couchside.tensors import grid_points
 
 _FIELD_MM = 3.0
-_RIGID, _DEFORMABLE, _FIELD, _MASKS = "REG_rigid.dcm", "REG_deformable.dcm", "field.nii.gz", "masks"
+_RIGID, _DEFORMABLE, _FIELD = "REG_rigid.dcm", "REG_deformable.dcm", "field.nii.gz"
+_MASKS, _DOUBTS = "masks", "doubts"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +32,13 @@ class Adaptation:
     report: Report
     rtstruct: bytes
     """A whole DICOM file, with holes as nested loops."""
-    _shapes: Mapping[str, Shape]
-    _transform: Transform
+    outcome: Outcome
+    """The contours and the registration behind them."""
     _writer: RegistrationWriter
+
+    @property
+    def _transform(self) -> Transform:
+        return self.outcome.registration.transform
 
     def rigid_reg(self) -> bytes:
         """Return the rigid part of the motion as a Spatial Registration file."""
@@ -50,6 +56,7 @@ class Adaptation:
         reg: bool = False,
         masks: bool = False,
         field: bool = False,
+        explain: bool = False,
     ) -> None:
         """Write `RS.dcm`, `report.json` and what else is asked for, in place of an earlier result."""
         if holes not in ("nested", "keyhole"):
@@ -57,7 +64,8 @@ class Adaptation:
         out = Path(folder)
         out.mkdir(parents=True, exist_ok=True)
         # Another day's masks or motion beside today's report would be believed.
-        nifti.remove_masks(out / _MASKS)
+        for name in (_MASKS, _DOUBTS):
+            clear_folder(out / name)
         for name in (_RIGID, _DEFORMABLE, _FIELD):
             (out / name).unlink(missing_ok=True)
         (out / "RS.dcm").write_bytes(with_keyholes(self.rtstruct) if holes == "keyhole" else self.rtstruct)
@@ -67,8 +75,9 @@ class Adaptation:
             if deformable := self.deformable_reg():
                 (out / _DEFORMABLE).write_bytes(deformable)
         if masks:
-            grid = nifti.upright(self._writer.cbct.volume.grid)
-            nifti.write_masks(out / _MASKS, self._masks(grid), grid)
+            self._save_masks(out / _MASKS)
+        if explain:
+            self._save_doubts(out / _DOUBTS)
         if field:
             grid, offsets = self._offsets()
             nifti.write_image(out / _FIELD, offsets, grid)
@@ -81,11 +90,26 @@ class Adaptation:
         points = grid_points(grid, torch.device("cpu") if field is None else field.device)
         return grid, (self._transform(points) - points).contiguous().cpu().numpy()
 
-    def _masks(self, grid: Grid) -> Iterator[tuple[str, Array]]:
-        for name, shape in self._shapes.items():
-            mask = np.zeros(grid.shape, np.uint8)
-            if box := Transform(np.eye(4)).reach(shape.distance.grid, grid, 0):
+    def _save_masks(self, folder: Path) -> None:
+        grid, entries = nifti.upright(self._writer.cbct.volume.grid), self.report.structures
+        shapes = {str(entries[name].exported_as): each.shown for name, each in self.outcome.contours.items()}
+        for name, path in make_folder(folder, shapes, ".nii.gz").items():
+            mask, distance = np.zeros(grid.shape, np.uint8), shapes[name].distance
+            if box := Transform(np.eye(4)).reach(distance.grid, grid, 0):
                 for z in range(box[0].start, box[0].stop, 8):  # a body at once would take a gigabyte
                     slab = (slice(z, min(z + 8, box[0].stop)), *box[1:])
-                    mask[slab] = shape.distance.on(grid.crop(slab)).numpy() < 0
-            yield name, mask
+                    mask[slab] = distance.on(grid.crop(slab)).numpy() < 0
+            nifti.write_image(path, mask, grid)
+
+    def _save_doubts(self, folder: Path) -> None:
+        from couchside.picture import draw_doubts  # Matplotlib is slow to load
+
+        flagged = {
+            name: each
+            for name, each in self.report.structures.items()
+            if each.flagged and each.doubtful_slices
+        }
+        for name, path in make_folder(folder, flagged, ".png").items():
+            distance = self.outcome.contours[name].shown.distance
+            loops = trace(distance.numpy(), distance.grid)
+            draw_doubts(name, flagged[name], self._writer.cbct.volume, loops, self.outcome.doubts[name], path)

@@ -1,13 +1,11 @@
 """Decide, from names and ROI types, what happens to each structure of a plan."""
 
 import re
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from functools import cache
-from importlib.resources import files
 
+from couchside.rulebook import Action, Rulebook, load_rulebook, name_key
 from couchside.structures import Structure
 
 
@@ -30,9 +28,16 @@ class Rule:
     """The structure that this one is a margin around."""
     gross_tumour: bool = False
     high_dose: bool = False
+    chosen: str | None = None
+    """The action that a clinic's rule names."""
+    margin_mm: float | None = None
+
+    @property
+    def action(self) -> Action:
+        defaults = {Role.ORGAN: Action.REFINE, Role.EQUIPMENT: Action.LEAVE_OUT}
+        return Action(self.chosen or defaults.get(self.role, Action.DEFORM))
 
 
-_SIDES = {"L": ("l", "lt", "left"), "R": ("r", "rt", "right")}
 _BODY_NAMES = {"body", "external", "skinsurface", "outercontour", "patient", "patientoutline", "bodyoutline"}
 _EQUIPMENT_TYPES = {
     "SUPPORT",
@@ -50,44 +55,29 @@ _HELPER = re.compile(r"^z|(?<![a-z])(ring|shell|avoid|minus|sub|outside)(?![a-z]
 _PRV = re.compile(r"prv\d*(mm|cm)?")
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.casefold())
-
-
-@cache
-def _organs() -> dict[str, Rule]:
-    rules = {}
-    for name, entry in tomllib.loads(files("couchside").joinpath("organs.toml").read_text("utf-8")).items():
-        rule = Rule(Role.ORGAN, name, entry.get("threshold"), entry.get("runs_past", False))
-        for alias in map(_key, [name, *entry.get("aliases", [])]):
-            if not entry.get("paired"):
-                rules[alias] = rule
-                continue
-            for side, spellings in _SIDES.items():
-                for spelling in spellings:
-                    rules[alias + spelling] = rules[spelling + alias] = replace(rule, organ=f"{name}_{side}")
-    return rules
-
-
-def _is_target_name(name: str) -> bool:
+def _is_target_name(name: str, book: Rulebook) -> bool:
     """Tell `PTV70` and `Boost CTV` from optimisation helpers like `zPTV` and `Parotid_L-PTV`."""
     found = _TARGET.search(name)
-    before = _key(name[: found.start()]) if found else ""
-    return bool(found) and not _HELPER.search(name) and before not in _organs() and before not in _BODY_NAMES
+    before = name_key(name[: found.start()]) if found else ""
+    return (
+        bool(found) and not _HELPER.search(name) and before not in book.aliases and before not in _BODY_NAMES
+    )
 
 
-def _own_rule(structure: Structure) -> Rule:
+def _default_rule(structure: Structure, book: Rulebook) -> Rule:
     name, kind = (re.sub(r"[\W_]+", " ", structure.name.casefold()).strip(), structure.roi_type.upper())
     if structure.points and not structure.loops:
         set_up = kind in _EQUIPMENT_TYPES or _SET_UP_POINT.search(name)
         return Rule(Role.EQUIPMENT if set_up else Role.OTHER)
-    if kind in ("GTV", "CTV", "PTV", "ITV") or _is_target_name(name):
+    if kind in ("GTV", "CTV", "PTV", "ITV") or _is_target_name(name, book):
         return Rule(Role.TARGET, gross_tumour=kind == "GTV" or "gtv" in name)
     if kind in _EQUIPMENT_TYPES or (_EQUIPMENT.search(name) and kind != "EXTERNAL"):
         return Rule(Role.EQUIPMENT)
-    if kind == "EXTERNAL" or _key(name) in _BODY_NAMES:
+    if kind == "EXTERNAL" or name_key(name) in _BODY_NAMES:
         return Rule(Role.BODY, runs_past=True)
-    return _organs().get(_key(name), Rule(Role.OTHER))
+    if organ := book.aliases.get(name_key(name)):
+        return Rule(Role.ORGAN, organ.name, organ.threshold, organ.runs_past)
+    return Rule(Role.OTHER)
 
 
 def _dose_gy(name: str) -> float | None:
@@ -96,24 +86,32 @@ def _dose_gy(name: str) -> float | None:
     return max((n / 100 if n >= 1000 else n for n in numbers if n >= 20), default=None)
 
 
-def assign_rules(structures: Sequence[Structure]) -> dict[str, Rule]:
+def assign_rules(structures: Sequence[Structure], rulebook: Rulebook | None = None) -> dict[str, Rule]:
     """Return each structure's rule, by name."""
-    rules = {structure.name: _own_rule(structure) for structure in structures}
-    by_key = {_key(rule.organ or name): name for name, rule in rules.items()}
+    book = rulebook or load_rulebook()
+    rules = {structure.name: _default_rule(structure, book) for structure in structures}
+    names = {book.canonical(name): name for name in rules}
     doses = {name: _dose_gy(name) for name, rule in rules.items() if rule.role is Role.TARGET}
     highest = max(filter(None, doses.values()), default=None)
     for name, rule in rules.items():
-        key = _key(name)
+        key = name_key(name)
         if rule.role is Role.TARGET:
             # A target is high-dose unless its name shows that it is not.
             lower = doses[name] not in (None, highest) or re.search(r"low|mid|inter|elec", key)
             inner = (key.replace("ptv", kind) for kind in ("ctv", "itv", "gtv") if "ptv" in key)
-            parent = next((by_key[k] for k in inner if k in by_key), None)
-            rules[name] = replace(rule, high_dose=not lower, parent=parent)
+            rule = replace(
+                rule, high_dose=not lower, parent=next((names[k] for k in inner if k in names), None)
+            )
         elif rule.role is Role.OTHER and _PRV.search(key):
             key = _PRV.sub("", key)
-            organ = _organs().get(key, rule)
-            rules[name] = replace(
-                rule, parent=by_key.get(_key(organ.organ or key)), runs_past=organ.runs_past
-            )
+            runs_past = key in book.aliases and book.aliases[key].runs_past
+            rule = replace(rule, parent=names.get(book.canonical(key)), runs_past=runs_past)
+        own = book.own_rule(name)
+        rules[name] = replace(
+            rule,
+            chosen=own.get("rule"),
+            margin_mm=own.get("margin_mm"),
+            threshold=own.get("threshold", rule.threshold),
+            parent=names.get(book.canonical(own["parent"])) if "parent" in own else rule.parent,
+        )
     return rules

@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -11,15 +10,20 @@ import pytest
 import torch
 
 from couchside import pipeline
-from couchside.bundle import SHIPPED, load_models
-from couchside.errors import BundleError, RegistrationError
+from couchside.contours.propagate import cut_to_view
+from couchside.contours.surface import find_surface
+from couchside.errors import InputError, RegistrationError
 from couchside.geometry import Grid, Volume
 from couchside.plan import prepare_plan
 from couchside.plan_file import dump_plan, load_plan
-from couchside.report import Options
+from couchside.quality.structure_checks import check_pieces
+from couchside.registration.align import assess
+from couchside.registration.transform import Transform
+from couchside.report import Options, StructureReport
+from couchside.rulebook import load_rulebook
 from couchside.simulation.scanner import cone_beam_ct, scanner_grid
 from couchside.structures import Structure
-from couchside.tensors import grid_points
+from couchside.tensors import Image, grid_points
 from tests.helpers import CPU, circle, true_dice
 
 ORGANS = ["Bone_Mandible", "Parotid_L", "Parotid_R", "Glnd_Submand_L", "Musc_Masseter_R", "Brainstem"]
@@ -118,7 +122,8 @@ def test_a_cut_gtv_flags_the_case(plan, fraction, models):
 
 
 def test_another_patient_is_flagged(plan, stranger, models):
-    assert says(adapt(plan, stranger.volume, models), "matches the planning CT poorly")
+    result = adapt(plan, stranger.volume, models)
+    assert says(result, "matches the planning CT poorly") and says(result, "this may be another patient")
 
 
 def test_a_mirrored_scan_is_flagged(plan, fraction, models):
@@ -166,7 +171,7 @@ def test_a_margin_that_loses_its_parent_is_flagged(course, fraction, models):
     parent = next(structure for structure in course.structures if structure.name == "Parotid_L")
     plan = with_structures(course, replace(parent, name="Parotid_L_PRV"))
     swelling = copy.deepcopy(models)
-    swelling.refiner.head.bias.data[0] -= 1
+    swelling.refiner.surface.head.bias.data[0] -= 1
     assert says(adapt(plan, fraction.volume, swelling), "Parotid_L_PRV: it no longer holds")
 
 
@@ -232,17 +237,123 @@ def test_every_tensor_is_made_on_the_chosen_device(course, fraction, models, out
     assert again.report.structures == outcome.report.structures
 
 
-def test_a_damaged_bundle_is_refused_by_name(tmp_path):
-    folder = shutil.copytree(SHIPPED, tmp_path / "bundle")
-    with (folder / "refiner.safetensors").open("ab") as file:
-        file.write(b"\0")
-    with pytest.raises(BundleError, match=r"refiner\.safetensors does not match"):
-        load_models(CPU, folder)
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (
+            lambda hu: hu + np.random.default_rng(0).normal(0, 250, hu.shape) * (hu > -1000),
+            "voxels differ by",
+        ),
+        (lambda hu: np.where(hu > -1000, hu + 1000, hu), "soft tissue measures"),
+        (lambda hu: hu.clip(None, 20), "bone does not stand out"),
+    ],
+)
+def test_an_unfamiliar_image_is_flagged_and_its_guides_are_left_alone(plan, fraction, models, spoil, words):
+    result = adapt(plan, Volume(spoil(fraction.volume.array).astype(np.int16), fraction.volume.grid), models)
+    assert says(result, words)
+    assert not any(contour.correction for contour in result.contours.values())
 
 
-def test_shipped_weights_are_small_and_their_patients_disjoint():
-    assert sum(path.stat().st_size for path in SHIPPED.glob("*.safetensors")) < 15e6
-    groups = [
-        names.split() for names in json.loads((SHIPPED / "manifest.json").read_text())["patients"].values()
+def test_an_anatomy_far_from_the_couch_match_is_flagged(plan, fraction, models, outcome):
+    start = outcome.registration.transform.matrix + np.outer([0, 0, 45, 0], [0, 0, 0, 1])
+    assert says(
+        pipeline.run(plan, fraction.volume, models, Options("rigid", False), {}, start), "lies 45 mm from"
+    )
+
+
+def pushed(outcome, plan, models, push):
+    """Return the outcome with an extra displacement, a function of the CBCT's points, and no refinement."""
+    good = outcome.registration
+    field = good.transform.field
+    spoiled = Transform(
+        good.transform.matrix, Image(field.data + push(field.points()).movedim(-1, 0), field.grid)
+    )
+    return pipeline.run_registered(
+        plan, assess(good.cbct, good.plan, spoiled, good.report.rigid_similarity), models, False, {}
+    )
+
+
+def bump(centre, width_mm, points):
+    return torch.exp(-0.5 * ((points - centre) / width_mm).square().sum(-1, keepdim=True))
+
+
+def test_a_local_error_is_scored_and_located(outcome, plan, models, fraction):
+    inside = outcome.contours["Bone_Mandible"].shown.interior
+    chin = inside[inside[:, 1].argmin()]
+    result = pushed(outcome, plan, models, lambda x: torch.tensor([0, 7.0, 3]) * bump(chin, 18, x))
+    entry, doubts = result.report.structures["Bone_Mandible"], result.doubts["Bone_Mandible"]
+    near = np.linalg.norm(doubts[:, :3] - chin.numpy(), axis=1) < 22
+    assert doubts[near, 3].mean() > 2 * doubts[~near, 3].mean()
+    assert abs(entry.doubtful_slices[0] - fraction.volume.grid.to_index(chin.numpy())[2]) <= 4
+    assert "score" in entry.failed_checks
+
+
+def test_a_fold_and_a_large_change_of_volume_are_flagged(outcome, plan, models):
+    gland = outcome.contours["Parotid_L"].shown.interior.mean(0)
+    shrunk = pushed(outcome, plan, models, lambda x: 0.3 * (x - gland) * bump(gland, 25, x))
+    assert (
+        says(shrunk, "smaller than planned")
+        and "volume" in shrunk.report.structures["Parotid_L"].failed_checks
+    )
+    assert says(
+        pushed(outcome, plan, models, lambda x: torch.tensor([30.0, 0, 0]) * bump(gland, 10, x)),
+        "folds tissue",
+    )
+
+
+def test_a_contour_that_comes_apart_is_flagged(outcome, plan):
+    whole, entry = outcome.contours["Brainstem"].whole.distance, StructureReport("organ", "refine")
+    check_pieces(entry, plan.shapes["Brainstem"], outcome.contours["Brainstem"])
+    assert not entry.flagged
+    parted = whole.data.clone()
+    parted[int((parted < 0).nonzero()[:, 0].median())] = 1
+    check_pieces(
+        entry,
+        plan.shapes["Brainstem"],
+        cut_to_view(Image(parted, whole.grid), outcome.registration.cbct.field_of_view),
+    )
+    assert entry.reasons == ["it has come apart into 2 pieces, from 1 in the plan"]
+
+
+def test_a_clinics_rules_are_followed(course, outcome, models, tmp_path):
+    (tmp_path / "rules.toml").write_text("""[structures]
+        Brainstem = {rule = "deform"}
+        Parotid = {rule = "rigid"}
+        "Musc*" = {rule = "leave_out"}
+        CTV = {rule = "rebuild", parent = "GTV", margin_mm = 4}
+        PTV = {rule = "rebuild", parent = "CTV", margin_mm = 6}
+        Orphan = {rule = "rebuild", parent = "Nobody", margin_mm = 3}""")
+    own = {
+        structure.name: structure
+        for structure in course.structures
+        if "TV" not in structure.name or structure.name == "GTV"
+    }
+    structures = [
+        *own.values(),
+        *(replace(own["GTV"], name=name, roi_type="") for name in ("PTV", "CTV", "Orphan")),
     ]
-    assert len(groups) == 3 and len(set().union(*groups)) == sum(map(len, groups))
+    plan = prepare_plan(course.ct, structures, CPU, {}, load_rulebook(tmp_path / "rules.toml"))
+    result = pipeline.run_registered(plan, outcome.registration, models, True, {})
+    entries = result.report.structures
+    names = ("Brainstem", "Parotid_L", "Musc_Masseter_L", "CTV", "PTV", "Orphan", "Bone_Mandible")
+    assert [entries[name].rule for name in names] == [
+        "deform",
+        "rigid",
+        "leave_out",
+        "rebuild",
+        "rebuild",
+        "deform",
+        "refine",
+    ]
+    assert entries["Orphan"].failed_checks == ["rule"]
+    assert entries["Parotid_L"].shift_mm == pytest.approx([0, 0, 0], abs=0.4)
+    assert entries["Parotid_L"].predicted_dice < outcome.report.structures["Parotid_L"].predicted_dice
+    gtv, ptv = (find_surface(result.contours[name]).points for name in ("GTV", "PTV"))
+    assert torch.cdist(ptv, gtv).amin(1).median() == pytest.approx(10, abs=1.3)
+
+
+def test_a_plan_too_large_for_memory_is_refused(course):
+    heights = course.ct.grid.to_lps([[0, 0, k] for k in range(90)])[:, 2]
+    shell = [circle(radius, z, points=24) for z in heights for radius in (200, 202)]
+    with pytest.raises(InputError, match="would need over 4 GB"):
+        prepare_plan(course.ct, [Structure(f"Shell{n}", shell) for n in range(200)], CPU, {})

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from couchside.errors import InputError
+from couchside.rulebook import load_rulebook
 from couchside.rules import Role, assign_rules
 from couchside.structures import Structure
 from tests.helpers import circle
@@ -71,3 +73,71 @@ def test_margins_find_their_parents():
 def test_high_dose_is_the_highest_named_or_any_unnamed():
     found = rules("PTV_7000", "CTV70", "PTV59.4", "PTV_Low", "PTV2")
     assert [name for name, rule in found.items() if rule.high_dose] == ["PTV_7000", "CTV70", "PTV2"]
+
+
+@pytest.fixture
+def clinic_rules(tmp_path):
+    def assign(text, *names):
+        (tmp_path / "rules.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        structures = [Structure(name, [circle(5, 0)]) for name in names]
+        return assign_rules(structures, load_rulebook(tmp_path / "rules.toml"))
+
+    return assign
+
+
+def test_a_clinic_adds_aliases_sides_and_organs(clinic_rules):
+    text = """
+    sides = {L = ["li"], R = ["re"]}
+    organs.parotis = {aliases = ["Ohrspeicheldrüse"], threshold = 0.8}
+    organs.Parotid_R = {aliases = ["PG2"]}
+    organs.Cochlea = {paired = true}
+    """
+    found = clinic_rules(text, "OHRSPEICHELDRÜSE li", "pg 2", "Cochlea re", "Lt Parotid", "Cord")
+    assert [(rule.organ, rule.threshold, rule.action) for rule in found.values()] == [
+        ("Parotid_L", 0.8, "refine"),
+        ("Parotid_R", 0.8, "refine"),
+        ("Cochlea_R", None, "refine"),
+        ("Parotid_L", 0.8, "refine"),
+        ("SpinalCord", 0.73, "refine"),
+    ]
+
+
+def test_a_name_beats_its_pair_and_a_pattern(clinic_rules):
+    text = """
+    [structures]
+    "*" = {rule = "Leave out"}
+    Parotid = {rule = "deform"}
+    "Parotid right" = {rule = "rigid"}
+    ptv70 = {rule = "rebuild", parent = "gtv p", margin_mm = 8}
+    """
+    found = clinic_rules(text, "Lt Parotid", "Parotid_R", "PTV_70", "GTVp")
+    assert [rule.action for rule in found.values()] == ["deform", "rigid", "rebuild", "leave_out"]
+    assert (found["PTV_70"].parent, found["PTV_70"].margin_mm) == ("GTVp", 8)
+
+
+def test_rules_saved_by_notepad_mean_the_same(clinic_rules):
+    text = '[organs.Larynx]\naliases = ["Kehlkopf"]\n'
+    assert (
+        clinic_rules(text.replace("\n", "\r\n").encode("utf-8-sig"), "Kehlkopf")["Kehlkopf"].organ == "Larynx"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[organs.Larynx]\nalias = []", "organs.Larynx.alias"),
+        ("[organs.Larynx]\nthreshold = 80", "organs.Larynx.threshold"),
+        ('[organs.Larynx]\naliases = ["jaw"]', "would name both Bone_Mandible and Larynx"),
+        ('[organs.Larynx]\naliases = ["-"]', "needs a letter"),
+        ("[organs.Larynx]\npaired = true", "cannot change"),
+        ('[sides]\nR = ["left"]', "would name both"),
+        ('[structures.PTV]\nrule = "rebuild"', "margin_mm"),
+        ('[structures.PTV]\nrule = "warp"', "structures.PTV.rule"),
+        ('[structures]\nCord = {rule = "rigid"}\nSpinalCord = {rule = "deform"}', "the same structure"),
+        ("[organs\n", "line 1"),
+        ("[organs.Größe]".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_mistake_in_the_rules_is_named(clinic_rules, text, message):
+    with pytest.raises(InputError, match=rf"rules\.toml.*{message}"):
+        clinic_rules(text)

@@ -1,19 +1,19 @@
-import json
 import tarfile
 
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
 
-from couchside.bundle import SHIPPED, load_models
+from couchside.bundle import load_models
 from couchside.geometry import bounding_box
 from couchside.quality.evidence import POINT_FEATURES, WHOLE_FEATURES
 from couchside.quality.network import Predictor, dice_of
-from couchside.simulation.phantom import make_phantom
-from couchside.training import __main__ as training
-from couchside.training import predictor
-from couchside.training.openkbp import read_published, split
+from couchside.training import loop, predictor, refiner
+from couchside.training.datasets import simulated_days, split
+from couchside.training.openkbp import read_published
+from couchside.training.samples import load_sample, save_sample
 from tests.helpers import CPU, SHARED
 
 
@@ -21,13 +21,10 @@ def test_shipped_weights_saw_no_validation_patient():
     data = SHARED / "data" / "openkbp"
     if not data.exists():
         pytest.skip("OpenKBP is not in ../shared/data")
-    recorded = json.loads((SHIPPED / "manifest.json").read_text())["patients"]
-    assert recorded == {
-        group: " ".join(sorted(p.stem for p in paths)) for group, paths in split(data / "train").items()
-    }
-    assert not {path.stem for path in (data / "validation").iterdir()} & set(
-        " ".join(recorded.values()).split()
-    )
+    recorded = load_models(CPU).facts["patients"]
+    groups = split([path.stem for path in (data / "train").iterdir()])
+    assert recorded == {group: sorted(names) for group, names in groups.items()}
+    assert not {path.stem for path in (data / "validation").iterdir()} & set().union(*recorded.values())
 
 
 def test_published_layout_gives_the_same_patient_as_its_npz(tmp_path):
@@ -45,53 +42,71 @@ def test_published_layout_gives_the_same_patient_as_its_npz(tmp_path):
         np.testing.assert_array_equal(array[here], expected[name][there], name)
 
 
-def test_training_makes_a_bundle_without_the_larynx_and_resumes(tmp_path, monkeypatch):
-    patient = make_phantom(0)
+def test_openkbp_days_leave_out_the_larynx_and_add_strangers_and_lumps(tmp_path, patient):
     hu = patient.hu.resize(patient.hu.grid.with_spacing(4)).crop((slice(15, 65), slice(0, 60), slice(18, 68)))
     masks = {
         name: (patient.organs[source].at(hu.points()) < 0).numpy()
         for name, source in (("Parotid_L", "Parotid_L"), ("Larynx", "GTV"))
     }
-    (tmp_path / "data").mkdir()
-    for number in range(12):
-        np.savez(tmp_path / "data" / f"pt_{number}.npz", ct=hu.numpy(), spacing=np.full(3, 4.0), **masks)
-    monkeypatch.setattr(
-        training, "split", lambda data: {group: paths[:2] for group, paths in split(data).items()}
+    for number in range(2):
+        np.savez(tmp_path / f"pt_{number}.npz", ct=hu.numpy(), spacing=np.full(3, 4.0), **masks)
+    dataset = simulated_days(tmp_path, days=2, held_out=False)
+    between, _, same, _ = dataset.cases_of(dataset.patients)
+    assert set(refiner.surface_examples(between.make())) == {"between/Parotid_L"}
+    save_sample(sample := same.make(), tmp_path / "sample")
+    examples, again = (
+        refiner.surface_examples(sample),
+        refiner.surface_examples(load_sample(tmp_path / "sample")),
     )
-
-    def train(steps):
-        options = f"--pairs 1 --refiner-steps {steps} --predictor-steps 30".split()
-        folders = [tmp_path / "data", "--work", tmp_path / "work", "--out", tmp_path / "bundle"]
-        CliRunner().invoke(training.train, [*map(str, folders), *options], catch_exceptions=False)
-        return load_models(CPU, tmp_path / "bundle")
-
-    first = train(3)
-    examples = {
-        key for file in (tmp_path / "work" / "refiner").iterdir() for key in predictor.load_file(file)
-    }
-    assert {key.split("/")[1] for key in examples} == {"Parotid_L"}
-    assert first.refiner.head.weight.abs().max() > 0
-    made = {path: path.stat().st_mtime_ns for path in (tmp_path / "work").glob("*/*")}
-    assert train(3).name == first.name != train(5).name
-    assert made == {path: path.stat().st_mtime_ns for path in (tmp_path / "work").glob("*/*")}
+    assert {key.split("/")[0] for key in examples} == {"rigid", "deformable"}
+    assert {key.split("/")[1].rstrip("01") for key in examples} == {"Parotid_L", "Shape"}
+    torch.testing.assert_close(examples, again)
 
 
-def test_calibration_gives_90_percent_coverage_on_fresh_examples():
+@given(st.sets(st.text(min_size=1), min_size=10, max_size=60), st.integers(0, 5))
+def test_a_patient_is_in_one_group_for_good(names, known):
+    patients = sorted(names)
+    earlier = {"refiner": patients[:known], "predictor": ["someone else"], "calibration": patients[-1:]}
+    groups = split(patients, earlier)
+    assert sorted(name for group in groups.values() for name in group) == patients
+    assert all(set(earlier[group]) & names <= set(members) and members for group, members in groups.items())
+
+
+def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", -1)
+
+    def train(checkpoint, kill_at=None):
+        torch.manual_seed(0)
+        network, seen = torch.nn.Linear(3, 1), []
+
+        def loss(step, rng):
+            if step == kill_at:
+                raise KeyboardInterrupt
+            seen.append(step)
+            return (network(torch.randn(4, 3)) - rng.random()).square().mean()
+
+        loop.fit(network, torch.optim.Adam(network.parameters()), loop.one_cycle(0.1, 9), loss, 9, checkpoint)
+        return network.weight, seen
+
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "killed", kill_at=6)
+    resumed, steps = train(tmp_path / "killed")
+    assert steps == [6, 7, 8, 9] and torch.equal(resumed, train(tmp_path / "unbroken")[0])
+
+
+def test_calibration_centres_the_estimate_and_covers_90_percent_of_fresh_examples():
     torch.manual_seed(0)
-    network = Predictor().eval()
+    network = Predictor([]).eval()
 
     def examples():
-        whole = torch.zeros(2000, WHOLE_FEATURES)
+        whole, dice = torch.zeros(2000, WHOLE_FEATURES), dice_of(-1.5 + torch.randn(2000))
         whole[:, 0] = -3
-        dice = dice_of(-2.5 + torch.randn(2000))
-        return {
-            "local": torch.randn(2000, 4, POINT_FEATURES),
-            "whole": whole,
-            "dice": dice,
-            "same_patient": dice > 0,
-        }
+        return predictor.Examples(
+            [""] * 2000, torch.randn(2000, 4, POINT_FEATURES), whole, dice, dice, dice > 0
+        )
 
     predictor.calibrate(network, examples())
     fresh = examples()
-    _, bound = network.predict(fresh["local"], fresh["whole"])
-    assert 0.87 < (fresh["dice"] >= bound).float().mean() < 0.93
+    dice, bound, _ = network.predict(fresh.local, fresh.whole, fresh.kinds(network))
+    assert 0.87 < (fresh.dice >= bound).float().mean() < 0.93
+    assert 0.45 < (fresh.dice >= dice).float().mean() < 0.55

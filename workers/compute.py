@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 from sqlalchemy import func, select
 
@@ -17,6 +18,7 @@ from couchside.plan import Plan as PreparedPlan
 from couchside.plan import prepare_plan
 from couchside.plan_file import SUFFIX, dump_plan, load_plan
 from couchside.report import Options, timed
+from couchside.rulebook import Rulebook, load_rulebook
 from couchside.settings import Settings
 from couchside.tensors import choose_device
 from db import jobs
@@ -28,32 +30,45 @@ from db.transitions import finish_case
 
 
 @cache
-def warm_models(device: str | None) -> Models:
-    models = load_models(choose_device(device))
-    warm_up(models)
-    return models
+def _load(device: str | None, models: Path | None, rules: Path | None) -> tuple[Models, Rulebook]:
+    networks = load_models(choose_device(device), models)
+    warm_up(networks)
+    return networks, load_rulebook(rules)
 
 
-def _prepared(database: Database, plan_id: int, models: Models, seconds: dict[str, float]) -> PreparedPlan:
+def warm(settings: Settings) -> tuple[Models, Rulebook]:
+    """Return the models and the rules as they were when this worker started."""
+    return _load(settings.device, settings.models, settings.rules)
+
+
+def _suffix(rulebook: Rulebook) -> str:
+    """A plan that was prepared under other rules is prepared again."""
+    return f"{SUFFIX}-{rulebook.digest}"
+
+
+def _prepared(
+    database: Database, plan_id: int, settings: Settings, seconds: dict[str, float]
+) -> PreparedPlan:
     """Return the plan from its cache file, or else from its DICOM objects."""
+    models, rulebook = warm(settings)
     with database.read() as session:
         plan = session.get_one(Plan, plan_id)
         assert plan.series
         cached = plan.prepared_file
         files = [plan.structure_set.file, *slice_files(session, plan.series, plan.slices)]
     with timed(seconds, "read"):
-        if cached and cached.endswith(SUFFIX):
+        if cached and cached.endswith(_suffix(rulebook)):
             with suppress(InputError):
                 return load_plan(database.files.get(cached), models.device)
         source = read_plan(read_objects(database, files))
-    return prepare_plan(source.ct.volume, source.structures, models.device, seconds)
+    return prepare_plan(source.ct.volume, source.structures, models.device, seconds, rulebook)
 
 
 def prepare(settings: Settings, database: Database, lease: jobs.Lease) -> None:
-    prepared = _prepared(database, lease.subject_id, warm_models(settings.device), {})
+    prepared = _prepared(database, lease.subject_id, settings, {})
     with database.read() as session:
         folder = folder_of(session.get_one(Plan, lease.subject_id).structure_set.file)
-    file = database.files.put(folder, dump_plan(prepared), SUFFIX)
+    file = database.files.put(folder, dump_plan(prepared), _suffix(warm(settings)[1]))
     with database.write() as session:
         if isinstance(plan := jobs.finish(session, lease), Plan):
             plan.prepared_file = file
@@ -70,25 +85,14 @@ def adapt(settings: Settings, database: Database, lease: jobs.Lease) -> None:
         destinations = settings.routes(case.series.sender).values()
         sent = select(func.count()).where(Case.series_id == case.series_id, Case.exports.any())
         revision = session.scalars(sent).one() + 1
-    models = warm_models(settings.device)
+    models, _ = warm(settings)
     seconds: dict[str, float] = {}
-    plan = _prepared(database, plan_id, models, seconds)
+    plan = _prepared(database, plan_id, settings, seconds)
     with timed(seconds, "read"):
         cbct = read_cbct(read_objects(database, files))
         matches = (loaded(source) for source, _ in read_objects(database, registrations))
         start = couch_match(matches, cbct.headers[0], plan_slices[0])
-    result = adapt_series(
-        plan,
-        plan_slices[0],
-        cbct,
-        models,
-        Options(),
-        seconds,
-        reasons,
-        revision,
-        start=start,
-        plan_slices=plan_slices,
-    )
+    result = adapt_series(plan, plan_slices, cbct, models, Options(), seconds, reasons, revision, start=start)
     outputs = (
         result.rtstruct,
         result.rigid_reg() if any(each.rigid_reg for each in destinations) else None,

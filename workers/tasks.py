@@ -44,7 +44,7 @@ def _warm_up(**_: Any) -> None:
         try:
             from workers import compute
 
-            compute.warm_models(settings.device)
+            compute.warm(settings)
         except Exception as error:  # Celery would carry on, and fail every case
             log.error("%s", error, exc_info=not isinstance(error, CouchsideError))
             os.kill(os.getppid(), signal.SIGTERM)

@@ -17,7 +17,7 @@ FAR_MM = 6.0
 """Distances are exact up to here, and constant beyond."""
 
 _PIXEL_MM = (0.1, 2.0)
-_MAX_VOXELS = 12e6
+MAX_VOXELS = 12e6
 _MAX_REACH_PIXELS = 6
 _MAX_SLICES = 4000
 _MAX_OUTLINE_PIXELS = 3_000_000
@@ -76,12 +76,42 @@ class Shape:
         return Shape(Image(eased, grid), self.notes)
 
 
+@dataclass(frozen=True, eq=False)
+class Layout:
+    grid: Grid
+    slices: range
+    """The scan's own that the grid spans."""
+    edges: Array
+    """In the grid's pixels."""
+    planes: Array
+    """Each edge's place among `slices`."""
+    areas: Array
+
+
 def signed_distance(loops: list[Array], scan: Grid, device: torch.device) -> Shape | None:
     """Return the shape that the loops enclose on the scan's planes, or None if it is empty.
 
     Neighbouring slices blend by their distances. The shape ends half a slice beyond its last loop.
     Pixels are sized to the structure's thickness, so a lens is as exact as a body.
     """
+    if not (layout := lay_out(loops, scan)):
+        return None
+    edges, planes, grid, slices = layout.edges, layout.planes, layout.grid, len(layout.slices)
+    pixel, shape = float(grid.spacing_mm[0]), (slices, *grid.shape[1:])
+    distance = _distance(edges, planes, shape, min(FAR_MM / pixel, _MAX_REACH_PIXELS), device) * pixel
+    distance = torch.where(_inside(edges, planes, shape, device), -distance, distance)
+    unbend(distance)
+    notes = _fill_between(distance, np.unique(planes))
+    if grid.shape[0] != slices:
+        heights = scan.to_index(grid.to_lps([[0, 0, k] for k in range(grid.shape[0])]))[:, 2]
+        distance = _between(distance, slice_at(scan, heights) - layout.slices.start)
+    if tiny := np.count_nonzero(layout.areas < pixel**2):
+        notes += (f"contours under {pixel**2:.2g} square mm may be lost: {tiny}",)
+    return Shape(Image(distance, grid), notes) if distance.min() < 0 else None
+
+
+def lay_out(loops: list[Array], scan: Grid) -> Layout | None:
+    """Choose a grid for the loops, at little cost in memory."""
     if not loops:
         return None
     edges, planes, areas = _edges(loops, scan)
@@ -101,17 +131,7 @@ def signed_distance(loops: list[Array], scan: Grid, device: torch.device) -> Sha
     origin = low - margin + 0.0137 * pixel
     spacing = scan.spacing_mm[:2]
     grid = scan.part([*origin / spacing, start], [*size, depth], [*pixel / spacing, step])
-
-    edges, planes, shape = (edges - origin) / pixel, planes - first, (slices, *grid.shape[1:])
-    distance = _distance(edges, planes, shape, reach, device) * pixel
-    distance = torch.where(_inside(edges, planes, shape, device), -distance, distance)
-    unbend(distance)
-    notes = _fill_between(distance, drawn - first)
-    if depth != slices:
-        distance = _between(distance, slice_at(scan, start + step * np.arange(depth)) - first)
-    if tiny := np.count_nonzero(areas < pixel**2):
-        notes += (f"contours under {pixel**2:.2g} square mm may be lost: {tiny}",)
-    return Shape(Image(distance, grid), notes) if distance.min() < 0 else None
+    return Layout(grid, range(first, first + slices), (edges - origin) / pixel, planes - first, areas)
 
 
 def _layers(scan: Grid, first: int, slices: int) -> tuple[float, float, int]:
@@ -172,7 +192,7 @@ def _pixel_mm(edges: Array, planes: Array, extent: Array, slices: int) -> float:
     x = x[np.lexsort((x, rows))]
     area = (x[1::2] - x[: len(x) - 1 : 2]).sum() * step**2
     thickness = 2 * abs(area) / np.linalg.norm(edges[:, 1] - edges[:, 0], axis=1).sum()
-    affordable = np.sqrt(np.prod(extent + 1) * slices / _MAX_VOXELS)
+    affordable = np.sqrt(np.prod(extent + 1) * slices / MAX_VOXELS)
     return float(max(np.clip(min(np.sqrt(thickness) / 3.2, thickness / 7), *_PIXEL_MM), affordable))
 
 
@@ -233,7 +253,8 @@ def _fill_between(distance: Tensor, drawn: Array) -> tuple[str, ...]:
     """Bridge a structure drawn on every second or third slice, and cap every other end."""
     gaps = np.diff(drawn)
     sparse = len(gaps) > 1 and 2 * np.isin(gaps, (2, 3)).sum() > len(gaps)
-    step = 3 if np.count_nonzero(gaps == 3) >= min(2, np.count_nonzero(gaps == 2)) and 3 in gaps else 2
+    seconds, thirds = (gaps.tolist().count(gap) for gap in (2, 3))
+    step = 3 if thirds and thirds >= min(2, seconds) else 2
     empty = np.ones(len(distance), bool)
     empty[drawn] = False
     for below, gap in zip(drawn[:-1].tolist(), gaps.tolist(), strict=True):

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from couchside.contours.distance import Shape
-from couchside.refinement.refine import Correction
+from couchside.refinement.correction import Correction
 from couchside.registration.field_of_view import FieldOfView
 from couchside.registration.transform import Transform
 from couchside.tensors import Image
 
 _MAX_PIXEL_MM = 1.5
-_GROWTH_MM = 8.0  # room for refinement
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,13 +32,22 @@ def propagate(
     shape: Shape, transform: Transform, view: FieldOfView, correction: Correction | None = None
 ) -> Contour | None:
     """Return the shape on the planes of `view`'s grid, or None if none of it is in view."""
-    box = transform.reach(shape.distance.grid, view.grid, _GROWTH_MM if correction else 1.0)
+    box = transform.reach(shape.distance.grid, view.grid, margin_mm=1)
     if box is None:
         return None
+    if correction and (grown := Transform(np.eye(4)).reach(correction.extent, view.grid, margin_mm=0)):
+        box = tuple(
+            slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(box, grown, strict=True)
+        )
     pixel = min(shape.pixel_mm, _MAX_PIXEL_MM)
     grid = view.grid.crop(box).with_spacing([pixel, pixel, view.grid.spacing_mm[2]])
     whole = Image(transform.pull(shape.distance, grid), grid)
-    if correction is not None:
-        whole.data.add_(correction.change.sample(whole.points(), outside=0))
-    shown = Shape(Image(torch.maximum(whole.data, view.depth_on(grid, whole.device).neg_()), grid))
+    return cut_to_view(correction.apply(whole) if correction else whole, view, correction)
+
+
+def cut_to_view(whole: Image, view: FieldOfView, correction: Correction | None = None) -> Contour | None:
+    """Return the contour of a signed distance on the CBCT's planes, or None if none of it is in view."""
+    shown = Shape(
+        Image(torch.maximum(whole.data, view.depth_on(whole.grid, whole.device).neg_()), whole.grid)
+    )
     return Contour(Shape(whole), shown, correction) if shown.distance.data.min() < 0 else None

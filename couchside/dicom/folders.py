@@ -89,7 +89,11 @@ def _files(path: Path) -> Iterator[tuple[str, _Open]]:
         if file.suffix.lower() == ".zip":
             yield from _members(file)
         else:
-            yield str(file), partial(file.open, "rb")
+            yield str(file), partial(_open, file)
+
+
+def _open(file: Path) -> IO[bytes]:
+    return file.open("rb")
 
 
 def _tree(root: Path) -> Iterator[Path]:

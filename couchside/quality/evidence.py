@@ -3,32 +3,28 @@
 The number of points is fixed, so a body outline costs no more to score than a gland.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from couchside.contours.carry import Carried
 from couchside.contours.propagate import Contour
+from couchside.contours.surface import Surface, find_surface
+from couchside.plan import Plan
 from couchside.registration.align import Registration
-from couchside.registration.comparison import Comparison, tone
 from couchside.registration.transform import jacobian
-from couchside.tensors import Image, gradient, map_points, tensor
+from couchside.rulebook import Action
+from couchside.tensors import Image, gradient, tensor
 
 POINTS = 256
 POINT_FEATURES = 45
-WHOLE_FEATURES = 9
+WHOLE_FEATURES = 11
+_OWN_FEATURES = 2  # the first ones, which tell of size alone
 _OFFSETS_MM = (-6.0, -3.0, -1.5, 0.0, 1.5, 3.0, 6.0)
-
-
-@dataclass(frozen=True, eq=False)
-class Surface:
-    """Points spread evenly over the part of a surface that is in view, with outward normals."""
-
-    points: Tensor
-    normals: Tensor
-    area_mm2: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,45 +34,40 @@ class Evidence:
     """Shape (POINTS, POINT_FEATURES)."""
     whole: Tensor
     """Shape (WHOLE_FEATURES,). The first is the log of the Dice lost per mm of surface error."""
+    organ: str | None
 
     @property
     def dice_per_mm(self) -> float:
         return float(self.whole[0].exp())
 
 
-def find_surface(contour: Contour) -> Surface | None:
-    """Return the contour's surface, less the faces where the field of view cuts it."""
-    distance, grid = contour.whole.distance.data, contour.whole.distance.grid
-    inside, shown = distance < 0, contour.shown.distance.data < 0
-    found, areas = [], []
-    for axis, size in enumerate(grid.shape):
-        crossed = inside.narrow(axis, 0, size - 1) != inside.narrow(axis, 1, size - 1)
-        index = (crossed & (shown.narrow(axis, 0, size - 1) | shown.narrow(axis, 1, size - 1))).nonzero()
-        step = torch.eye(3, dtype=torch.long, device=index.device)[axis]
-        here, there = distance[index.unbind(1)], distance[(index + step).unbind(1)]
-        found.append(index + step * (here / (here - there))[:, None])
-        areas.append(torch.full_like(here, 1000 * grid.voxel_cc / grid.spacing_mm[2 - axis]))
-    total = torch.cat(areas).double().cumsum(0)
-    if not len(total):
-        return None
-    marks = (torch.arange(POINTS, device=total.device) + 0.5) / POINTS * total[-1]
-    points = map_points(grid.affine, torch.cat(found)[torch.searchsorted(total, marks)].flip(1))
-    steps = 1.5 * torch.eye(3, device=points.device)
-    slope = contour.whole.at(points[:, None] + steps) - contour.whole.at(points[:, None] - steps)
-    normals = F.normalize(slope, dim=1)
-    # Voxel faces overstate a slanted surface by the sum of its normal's components.
-    return Surface(points, normals, float(total[-1] * (1 / normals.abs().sum(1).clamp_min(1)).mean()))
+def gather_evidence(plan: Plan, carried: Mapping[str, Carried]) -> dict[str, Evidence]:
+    """Return the evidence on each contour that has some of its surface in view."""
+    witness = cache(_Witness)
+    found = {}
+    for name, own in carried.items():
+        if own.contour and (surface := find_surface(own.contour, POINTS)):
+            local, whole = witness(own.registration).observe(
+                own.contour, surface, own.seen, plan.shapes[name].volume_cc
+            )
+            found[name] = Evidence(surface, local, whole, plan.rules[name].organ)
+    for name in found:
+        # A rebuilt margin is as far out as the structure that it was grown from, whatever lies under it.
+        source = name
+        while carried[source].action is Action.REBUILD and (parent := plan.rules[source].parent) in found:
+            source = str(parent)
+        if source != name:
+            whole = torch.cat([found[name].whole[:_OWN_FEATURES], found[source].whole[_OWN_FEATURES:]])
+            found[name] = replace(found[source], whole=whole, organ=None)
+    return found
 
 
-class Witness:
+class _Witness:
     """Holds the maps that all structures of one case share."""
 
-    def __init__(self, registration: Registration, scans: Comparison) -> None:
-        self.registration = registration
+    def __init__(self, registration: Registration) -> None:
+        self.registration, scans = registration, registration.scans
         cbct, plan = scans.contrasts
-        self.images = Image(
-            torch.stack([tone(scans.unshaded), tone(scans.plan.hu.data), cbct, plan]), scans.grid
-        )
         coarse = registration.cbct.levels[1].grid
         edges = gradient(plan, scans.grid.spacing_mm).square().sum(0)
         parts = (cbct * plan, cbct**2, plan**2, edges, scans.valid)
@@ -104,21 +95,20 @@ class Witness:
             ]
         self.maps = Image(torch.stack(maps), coarse)
 
-    def observe(self, contour: Contour, seen: float, plan_volume_cc: float) -> Evidence | None:
-        """Return the evidence on one contour, or None if none of its surface is in view."""
-        surface = find_surface(contour)
-        if surface is None:
-            return None
+    def observe(
+        self, contour: Contour, surface: Surface, seen: float, plan_volume_cc: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return the local and the whole features of one contour."""
         points, report = surface.points, self.registration.report
         rays = points[:, None] + surface.normals[:, None] * tensor(_OFFSETS_MM, points.device)[:, None]
         correction = contour.correction
         change = (
-            correction.change.sample(points, 0).clamp(-6, 6) if correction else torch.zeros_like(points[:, 0])
+            correction.shift.sample(points, 0).clamp(-6, 6) if correction else torch.zeros_like(points[:, 0])
         )
         doubt = correction.doubt.sample(points).log() if correction else change
         local = torch.column_stack(
             [
-                self.images.sample(rays).transpose(0, 1).flatten(1),
+                self.registration.scans.views.sample(rays).transpose(0, 1).flatten(1),
                 self.maps.sample(points).T,
                 contour.whole.at(rays[:, [0, -1]]).clamp(-3, 3) / 3,
                 surface.normals[:, 2].abs(),
@@ -138,5 +128,7 @@ class Witness:
             np.log(1.01 - report.similarity),
             np.log(1.01 - report.rigid_similarity),
             report.overlap,
+            float(doubt.mean()),
+            np.log(0.1 + float(change.abs().mean())),
         ]
-        return Evidence(surface, local, tensor(np.array(whole, float), points.device))
+        return local, tensor(np.array(whole, float), points.device)

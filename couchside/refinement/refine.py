@@ -1,84 +1,93 @@
-"""Build the refiner's input for one structure, and turn its output into a correction."""
+"""Our refiner. It takes one structure at a time, in two stages.
 
-from dataclasses import dataclass
+The surface stage compares the two scans around any structure, and moves the surface to where the
+plan's anatomy lies today. Where it remains in doubt, the plan says little about today's scan. The
+anatomy stage then draws on what it has learnt of that organ in other patients.
+"""
+
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from couchside.contours.distance import FAR_MM, Shape
-from couchside.geometry import Box, bounding_box
-from couchside.morphology import label
-from couchside.refinement.network import SIZE_MULTIPLE, Refiner
-from couchside.registration.comparison import Comparison, tone
-from couchside.registration.transform import Transform
-from couchside.tensors import Image, gradient
+from couchside.contours.distance import FAR_MM
+from couchside.refinement.correction import Correction, Guide, Refiner, guarded
+from couchside.refinement.network import SIZE_MULTIPLE, UNet
+from couchside.refinement.patches import (
+    ANATOMY_INPUTS,
+    GUIDE_UNIT_MM,
+    SURFACE_INPUTS,
+    Patch,
+    cut_patch,
+    widen,
+)
+from couchside.registration.align import Registration
+from couchside.registration.comparison import Comparison
+from couchside.registration.images import WORKING_MM
+from couchside.rulebook import without_side
+from couchside.tensors import Image
 
-_MARGIN_VOXELS = 5
+DOUBTFUL_MM = 0.5
+"""The surface stage's mean doubt above which the anatomy stage runs."""
 
-
-@dataclass(frozen=True, eq=False)
-class Patch:
-    """The neighbourhood of one structure on the CBCT's working grid."""
-
-    inputs: Tensor
-    guide: Image
-    """The propagated signed distance."""
-    steepness: Tensor
-    """The guide's change per mm, which is over 1 where the surface runs along the plan's slices."""
-
-
-@dataclass(frozen=True, eq=False)
-class Correction:
-    """What to add to the guide's signed distance, and the refiner's doubt in mm."""
-
-    change: Image
-    doubt: Image
+_REDRAWN_MM = 2.0  # a surface that moves this far keeps none of its guide's detail
 
 
-def cut_patch(guide: Shape, transform: Transform, scans: Comparison) -> Patch | None:
-    """Return the patch around a plan's shape, or None if the scans do not show it."""
-    reach = transform.reach(guide.distance.grid, scans.grid, margin_mm=2 * _MARGIN_VOXELS)
-    if reach is None:
-        return None
-    wide = Image(transform.pull(guide.distance, scans.grid.crop(reach)), scans.grid.crop(reach))
-    inside = ((wide.data < 0) * scans.valid[reach]).bool().cpu().numpy()
-    if inside.sum() < 8:
-        return None
-    inner = bounding_box(inside, _MARGIN_VOXELS)
-    box: Box = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(reach, inner, strict=True))
-    distance = wide.crop(inner)
-    slope = gradient(distance.data, distance.grid.spacing_mm)
-    steepness = Image(slope.square().sum(0).sqrt().clamp_min(1), distance.grid).smooth(1.5).data
+class TwoStageRefiner(Refiner):
+    def __init__(self, organs: Sequence[str]) -> None:
+        """`organs` are those that the anatomy stage knows, without their sides."""
+        super().__init__()
+        self.organs, self.config = list(organs), {"organs": list(organs)}
+        self.surface = UNet(len(SURFACE_INPUTS), WORKING_MM)
+        self.anatomy = UNet(len(ANATOMY_INPUTS), 2 * WORKING_MM, max(len(organs), 1))
 
-    cbct, plan = (contrast[box] for contrast in scans.contrasts)
-    valid = scans.valid[box]
-    # One step of optical flow along the surface's normal: a product that a small network is slow to learn.
-    across = (gradient((cbct + plan) / 2, distance.grid.spacing_mm) * slope).sum(0) * valid / steepness
-    pull, weight = Image(torch.stack([(cbct - plan) * across, across**2]), distance.grid).smooth(3).data
-    inputs = [
-        tone(scans.unshaded[box]) * valid,
-        tone(scans.plan.hu.data[box]) * valid,
-        cbct - plan,
-        pull / (weight + 0.003) / 2,
-        (distance.data / steepness).clamp(-FAR_MM, FAR_MM) / 3,
-        valid,
-    ]
-    return Patch(torch.stack(inputs), distance, steepness)
+    def correct(self, guides: Mapping[str, Guide], registration: Registration) -> dict[str, Correction]:
+        corrections = {}
+        for name, guide in guides.items():
+            patch = cut_patch(guide.shape, registration.transform, registration.scans)
+            if patch and (correction := self._correct(patch, guide.organ or "", registration.scans)):
+                corrections[name] = correction
+        return corrections
+
+    def follow_surface(self, patch: Patch) -> tuple[Tensor, Tensor]:
+        """Return the surface stage's shift and doubt."""
+        z, y, x = patch.guide.grid.shape
+        padding = [side for size in (x, y, z) for side in (0, -size % SIZE_MULTIPLE)]
+        shift, doubt = (
+            out[0, :z, :y, :x] for out in self.surface(F.pad(patch.inputs[None], padding, "replicate"))
+        )
+        return shift * patch.valid, doubt
+
+    def _correct(self, patch: Patch, organ: str, scans: Comparison) -> Correction | None:
+        shift, doubt = self.follow_surface(patch)
+        refined = (patch.guide_mm + shift).clamp(-FAR_MM, FAR_MM)
+        if without_side(organ) not in self.organs or mean_doubt(patch, refined, doubt) < DOUBTFUL_MM:
+            return guarded(
+                patch.guide, torch.ones_like(shift), shift * patch.steepness, shift, doubt, patch.valid
+            )
+
+        wide = widen(patch, refined, doubt, scans)
+        kind = torch.tensor([self.organs.index(without_side(organ))], device=wide.device)
+        further, doubt = (
+            as_left(out[0], organ) for out in self.anatomy(as_left(wide.data, organ)[None], kind)
+        )
+        smooth = GUIDE_UNIT_MM * wide.data[ANATOMY_INPUTS.index("refined")]
+        grid = wide.grid.part([-0.25] * 3, 2 * wide.grid.size, 0.5)
+        further, smooth, doubt = Image(torch.stack([further, smooth, doubt]), wide.grid).resize(grid).data
+        fine = Image(torch.stack([patch.guide.data, patch.steepness, shift]), patch.guide.grid)
+        guide, steepness, shift = fine.resize(grid).data
+        keep = (1 - further.abs() / _REDRAWN_MM).clamp_min(0)
+        change = steepness * (further + torch.lerp(smooth, shift, keep))
+        valid = Image(scans.valid, scans.grid).on(grid, outside=0).data
+        return guarded(Image(guide, grid), keep, change, shift + further, doubt.clamp_min(0.05), valid)
 
 
-def correct(network: Refiner, patch: Patch) -> Correction:
-    """Run the network. It may reshape the guide where there is data, but not add separate pieces."""
-    z, y, x = patch.guide.grid.shape
-    padding = [side for size in (x, y, z) for side in (0, -size % SIZE_MULTIPLE)]
-    shift, doubt = (out[0, :z, :y, :x] for out in network(F.pad(patch.inputs[None], padding, "replicate")))
-    guide, grid = patch.guide.data, patch.guide.grid
-    change = shift * patch.steepness * patch.inputs[-1]
+def mean_doubt(patch: Patch, refined: Tensor, doubt: Tensor) -> float:
+    near = patch.valid * (refined.abs() < WORKING_MM)
+    return float((doubt * near).sum() / near.sum().clamp_min(1))
 
-    pieces = label(guide + change < 0)
-    shared = torch.bincount(pieces[guide < 0], minlength=int(pieces.max()) + 1)
-    stray = (shared[pieces] == 0) & (pieces > 0)
-    if stray.any():
-        around = F.max_pool3d(stray[None].float(), 3, 1, 1)[0].bool()
-        change = torch.where(around, change.clamp_min(0), change)
-    return Correction(Image(change, grid), Image(doubt, grid))
+
+def as_left(data: Tensor, organ: str) -> Tensor:
+    """Mirror a right organ, so that the anatomy stage learns both sides as one."""
+    return data.flip(-1) if organ.endswith("_R") else data

@@ -1,11 +1,13 @@
 """Register two scans, and measure how well that went."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
 import torch
 
 from couchside.errors import RegistrationError
-from couchside.geometry import Array
+from couchside.geometry import Array, apply_affine
 from couchside.registration.comparison import Comparison
 from couchside.registration.deformable import register_demons
 from couchside.registration.images import TISSUE_HU, Scan
@@ -23,6 +25,20 @@ class Registration:
     plan: Scan
     transform: Transform
     report: RegistrationReport
+    coarse: Comparison
+    """Both scans on the 4 mm level."""
+    rigid_stage: "Registration | None" = None
+
+    @cached_property
+    def scans(self) -> Comparison:
+        """Both scans on the CBCT's working grid."""
+        return Comparison.of(self.cbct.finest, self.plan, self.transform)
+
+    @cached_property
+    def rigid(self) -> "Registration":
+        if self.transform.field is None:
+            return self
+        return self.rigid_stage or assess(self.cbct, self.plan, self.transform.rigid)
 
 
 def register(cbct: Scan, plan: Scan, options: Options, start: Array | None = None) -> Registration:
@@ -35,6 +51,9 @@ def register(cbct: Scan, plan: Scan, options: Options, start: Array | None = Non
     rigid = assess(cbct, plan, Transform(matrix))
     if rigid.report.overlap < _MIN_OVERLAP:
         raise RegistrationError("the CBCT and the planning CT show no anatomy in common")
+    if start is not None:
+        apart = apply_affine(matrix, cbct.finest.grid.centre) - apply_affine(start, cbct.finest.grid.centre)
+        rigid.report.from_start_mm = round(float(np.linalg.norm(apart)), 1)
     if options.registration == "rigid":
         return rigid
     if options.method == "published":
@@ -47,8 +66,9 @@ def register(cbct: Scan, plan: Scan, options: Options, start: Array | None = Non
 def deform(rigid: Registration, transform: Transform) -> Registration:
     """Return the registration by `transform`, or the rigid one, marked, if that fits better."""
     deformed = assess(rigid.cbct, rigid.plan, transform, rigid.report.similarity)
+    deformed.report.from_start_mm = rigid.report.from_start_mm
     if deformed.report.similarity >= rigid.report.similarity - _WORSE_BY:
-        return deformed
+        return replace(deformed, rigid_stage=rigid)
     rigid.report.fell_back = True
     return rigid
 
@@ -74,5 +94,6 @@ def assess(
         points = level.hu.points()[tissue][::23]
         round_trip = (transform.inverse(transform(points), polish=2) - points).norm(dim=1)
         report.jacobian_min, report.jacobian_max = round(float(low), 3), round(float(high), 3)
+        report.displacement_mm = round(float(transform.field.sample(points).norm(dim=0).quantile(0.99)), 1)
         report.inverse_consistency_mm = round(float(round_trip.quantile(0.99)), 3)
-    return Registration(cbct, plan, transform, report)
+    return Registration(cbct, plan, transform, report, scans)

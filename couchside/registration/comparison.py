@@ -57,6 +57,12 @@ class Comparison:
         # Air is not shaded as tissue is.
         return self.cbct.hu.data - offset * ((self.cbct.hu.data - AIR_HU) / 500).clamp(0, 1)
 
+    @cached_property
+    def views(self) -> Image:
+        """What networks see: the CBCT's tone and contrast, then the plan's."""
+        cbct, plan = self.contrasts
+        return Image(torch.stack([tone(self.unshaded), cbct, tone(self.plan.hu.data), plan]), self.grid)
+
     def similarity(self, where: Tensor | None = None) -> float:
         """Return the correlation of local contrast in the patient, or in `where`: 1 if alike."""
         if where is None:

@@ -1,10 +1,10 @@
-"""OpenKBP patients, and their split into disjoint groups.
+"""OpenKBP patients.
 
 A patient is a `pt_N` folder of CSV files, as the data set publishes it, or a `pt_N.npz` with `ct`
 (HU), `spacing` (mm) and one boolean mask per structure, on axes towards superior, posterior and left.
 """
 
-import hashlib
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,6 @@ import torch
 from scipy import ndimage
 
 from couchside.contours.distance import FAR_MM, Shape
-from couchside.errors import InputError
 from couchside.geometry import AIR_HU, Array, Grid, bounding_box, make_affine
 from couchside.simulation.patient import Patient
 from couchside.tensors import Image
@@ -20,25 +19,14 @@ from couchside.tensors import Image
 HELD_OUT_ORGAN = "Larynx"
 """Never trained on, so that it can show how the networks do on an organ that they have not met."""
 
+ORGANS = ("Bone_Mandible", "Parotid_L", "Parotid_R", "Brainstem", "SpinalCord", "Larynx", "Esophagus")
 TARGETS = ("PTV70", "PTV63", "PTV56")
 
-_SHARES = {"refiner": 0.55, "predictor": 0.28, "calibration": 0.17}
-_FILES = {"Bone_Mandible": "Mandible", "Parotid_L": "LeftParotid", "Parotid_R": "RightParotid"} | {
-    name: name for name in ("Brainstem", "SpinalCord", "Larynx", "Esophagus", *TARGETS)
-}
+_FILES = {name: name for name in (*ORGANS, *TARGETS)}
+_FILES |= {"Bone_Mandible": "Mandible", "Parotid_L": "LeftParotid", "Parotid_R": "RightParotid"}
 _SLAB_MM2 = 2000
 _CT_MM = 1.5
 _ORGAN_MM = 1.25
-
-
-def split(folder: Path) -> dict[str, list[Path]]:
-    """Deal the folder's patients into groups, in an order fixed by their file names."""
-    paths = sorted(folder.glob("pt_*"), key=lambda p: hashlib.sha256(p.stem.encode()).digest())
-    ends = np.rint(np.cumsum(list(_SHARES.values())) * len(paths)).astype(int)
-    groups = {name: paths[start:end] for name, start, end in zip(_SHARES, [0, *ends], ends, strict=False)}
-    if min(map(len, groups.values())) < 2:
-        raise InputError(f"{folder} holds {len(paths)} OpenKBP patients (pt_N): too few to split three ways")
-    return groups
 
 
 def read_published(folder: Path) -> dict[str, Array]:
@@ -62,9 +50,16 @@ def read_published(folder: Path) -> dict[str, Array]:
     return {"ct": hu[box].astype(np.int16), "spacing": spacing, **cut}
 
 
-def load_patient(path: Path, leave_out: tuple[str, ...] = ()) -> Patient:
-    arrays = read_published(path) if path.is_dir() else dict(np.load(path))
-    hu, spacing = arrays.pop("ct").astype(np.float32), arrays.pop("spacing")
+def structure_names(path: Path) -> set[str]:
+    if path.is_dir():
+        return {name for name, file in _FILES.items() if (path / f"{file}.csv").exists()}
+    return set(np.load(path).files) & _FILES.keys()
+
+
+def load_patient(path: Path, names: Collection[str]) -> Patient:
+    """Return the patient with those of the named structures that it has."""
+    arrays = read_published(path) if path.is_dir() else np.load(path)
+    hu, spacing = arrays["ct"].astype(np.float32), arrays["spacing"]
     grid = Grid(hu.shape, make_affine(np.diag(spacing[::-1]), np.zeros(3)))
     # A few scans have a blank slice within the patient.
     area = (hu > AIR_HU / 2).sum((1, 2))
@@ -73,8 +68,8 @@ def load_patient(path: Path, leave_out: tuple[str, ...] = ()) -> Patient:
     image = Image(torch.from_numpy(hu), grid).resize(grid.with_spacing(_CT_MM))
     organs = {
         name: shape
-        for name, mask in arrays.items()
-        if name not in leave_out and mask.any() and (shape := _smooth_shape(mask, grid))
+        for name in sorted(names)
+        if name in arrays and (mask := arrays[name]).any() and (shape := _smooth_shape(mask, grid))
     }
     return Patient(Image(image.data.clamp_min(AIR_HU), image.grid), organs)
 

@@ -1,40 +1,46 @@
-"""Simulate a plan and a day's CBCT, with the truth, from training patients."""
+"""Simulate a plan and a day's CBCT, with the truth, from planning CTs alone."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from couchside.contours.distance import Shape, signed_distance
-from couchside.geometry import Grid, Volume
-from couchside.registration.transform import Transform
+from couchside.contours.distance import Shape
+from couchside.geometry import Grid
+from couchside.plan import prepare_plan
+from couchside.registration.images import prepare_scan
 from couchside.simulation.motion import daily_motion
 from couchside.simulation.patient import Patient
 from couchside.simulation.scanner import cone_beam_ct, planning_ct
-from couchside.structures import Structure
+from couchside.simulation.shapes import random_shapes
+from couchside.tensors import Image
+from couchside.training.openkbp import HELD_OUT_ORGAN, ORGANS, TARGETS, load_patient, structure_names
+from couchside.training.samples import CPU, Sample
+
+_TRUTH_MM = 1.25
 
 
-@dataclass(frozen=True, eq=False)
-class Pair:
-    """Two scans. The truth for an organ at CBCT points is `today.organs[name].at(motion(points))`."""
+def simulate_day(patients: Sequence[Path], number: int, day: int, held_out: bool = False) -> Sample:
+    """Scan one of the patients. On even days the plan is another's, which stands for the worst of days.
 
-    plan: Volume
-    structures: list[Structure]
-    cbct: Volume
-    today: Patient
-    motion: Transform
-    same_patient: bool
-
-    def plan_shapes(self) -> dict[str, Shape]:
-        """Return the plan's structures that have a truth today, read as the service reads them."""
-        return {
-            structure.name: shape
-            for structure in self.structures
-            if structure.name in self.today.organs
-            and (shape := signed_distance(structure.loops, self.plan.grid, self.today.hu.device))
-        }
+    With `held_out`, the organ that training leaves out is kept.
+    """
+    path = patients[number]
+    rng = np.random.default_rng([day, *path.stem.encode()])
+    organs = {name for name in ORGANS if held_out or name != HELD_OUT_ORGAN} & structure_names(path)
+    if day % 2 == 0 and len(patients) > 1:
+        others = [patients[(number + step) % len(patients)] for step in rng.integers(1, len(patients), 3)]
+        other = max(others, key=lambda other: len(organs & structure_names(other)))
+        shared = organs & structure_names(other)
+        return simulate_pair(load_patient(other, shared), load_patient(path, shared), rng)
+    # Targets and lumps teach shapes beyond the organs. Targets are large: a few will do.
+    patient = load_patient(path, organs | {name for name in TARGETS if rng.random() < 0.2})
+    patient = Patient(patient.hu, patient.organs | random_shapes(patient, rng, 2))
+    return simulate_pair(patient, patient, rng)
 
 
-def simulate_pair(planned: Patient, today: Patient, rng: np.random.Generator) -> Pair:
+def simulate_pair(planned: Patient, today: Patient, rng: np.random.Generator) -> Sample:
     """Scan one patient for the plan and the same one, or another, for the day."""
     low, high = today.hu.grid.bounds
     isocentre = today.isocentre + rng.normal([0, 0, -10], [5, 8, 12])
@@ -48,7 +54,16 @@ def simulate_pair(planned: Patient, today: Patient, rng: np.random.Generator) ->
 
     low, high = planned.hu.grid.bounds
     margin = np.array([15, 15, 0])
-    spacing = [1.5, 1.5, rng.choice([2.0, 2.5, 3.0, 3.0])]
+    spacing = [1.9, 1.9, rng.choice([2.0, 2.5, 3.0, 3.0])]
     plan_grid = Grid.spanning(low - margin + rng.random(3), high + margin - 3, spacing)
-    plan, structures = planning_ct(planned, plan_grid, rng)
-    return Pair(plan, structures, cbct, today, motion, planned is today)
+    plan = prepare_plan(*planning_ct(planned, plan_grid, rng), CPU, {})
+
+    truths = {}
+    for name in sorted(plan.shapes.keys() & today.organs.keys()):
+        distance = today.organs[name].distance
+        if box := motion.reach(distance.grid, grid, margin_mm=1):
+            part = grid.crop(box).with_spacing([_TRUTH_MM, _TRUTH_MM, grid.spacing_mm[2]])
+            truths[name] = Shape(Image(motion.pull(distance, part), part))
+    return Sample.of(
+        plan, replace(plan, scan=prepare_scan(cbct, CPU, "CBCT"), shapes=truths), planned is today
+    )

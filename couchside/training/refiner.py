@@ -1,118 +1,197 @@
-"""Train the refiner on guides from the real registration."""
+"""Train both stages of our refiner on guides from the real registration."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
+from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from couchside.refinement.network import INPUTS, Refiner
-from couchside.refinement.refine import cut_patch
-from couchside.registration.align import register
+from couchside.contours.distance import FAR_MM, Shape
+from couchside.geometry import Grid
+from couchside.refinement.network import UNet
+from couchside.refinement.patches import (
+    ANATOMY_INPUTS,
+    GUIDE_UNIT_MM,
+    SURFACE_INPUTS,
+    Patch,
+    cut_patch,
+    steepness_of,
+    widen,
+)
+from couchside.refinement.refine import DOUBTFUL_MM, TwoStageRefiner, as_left, mean_doubt
 from couchside.registration.comparison import Comparison
-from couchside.registration.images import prepare_scan
-from couchside.report import Options
-from couchside.training.cache import save_atomically
-from couchside.training.pairs import Pair
+from couchside.rulebook import without_side
+from couchside.tensors import Image, gradient, tensor
+from couchside.training.loop import fit, one_cycle
+from couchside.training.samples import Sample
 
-log = logging.getLogger(__name__)
-_CUBE = 32
-_BATCH = 4
-_EDGE_MM = 0.5  # how soft the surface is in the loss
-_GUIDE, _VALID = INPUTS.index("guide"), INPUTS.index("valid")
-_CHECKPOINT_STEPS = 250
+Examples = Sequence[tuple[str, Tensor]]
+"""Named `kind/structure`: a stage's inputs, with the true signed distance as a last channel."""
+
+_SURFACE_CUBE, _SURFACE_BATCH = 32, 4
+_ANATOMY_CUBE, _ANATOMY_BATCH = 24, 6
+_FROM_PLAN = slice(ANATOMY_INPUTS.index("plan"), len(ANATOMY_INPUTS))
+_MOVED_BY_SURFACE_STAGE = ANATOMY_INPUTS.index("refined")
 
 
-def make_examples(pair: Pair, rng: np.random.Generator) -> dict[str, Tensor]:
-    """Return the network's inputs, with the true signed distance as a last channel, by guidance and organ."""
-    cpu = torch.device("cpu")
-    cbct, plan = prepare_scan(pair.cbct, cpu, "CBCT"), prepare_scan(pair.plan, cpu, "planning CT")
-    transforms = {"deformable": register(cbct, plan, Options()).transform}
-    if pair.same_patient:
-        transforms["rigid"] = transforms["deformable"].rigid
-    shapes = {name: shape.rounded() for name, shape in pair.plan_shapes().items()}
+def _patches(sample: Sample) -> Iterator[tuple[str, str, Patch, Comparison]]:
+    """Yield each structure under each guidance, unless the guide misses it altogether."""
+    kinds = {"deformable" if sample.same_patient else "between": sample.registration}
+    if sample.same_patient:
+        kinds["rigid"] = sample.registration.rigid
+    for name, truth in sample.today.shapes.items():
+        guide = sample.plan.shapes[name].rounded()
+        for kind, registration in kinds.items():
+            patch = cut_patch(guide, registration.transform, registration.scans)
+            if (
+                patch
+                and (truth.distance.sample(patch.guide.points()[patch.guide.data < 0], FAR_MM) < 0).any()
+            ):
+                yield kind, name, patch, registration.scans
+
+
+def _truth_on(truth: Shape, grid: Grid) -> Image:
+    distance = truth.rounded().distance.on(grid, outside=FAR_MM)
+    return Image(distance.data / steepness_of(gradient(distance.data, grid.spacing_mm), distance), grid)
+
+
+def surface_examples(sample: Sample) -> dict[str, Tensor]:
     examples = {}
-    for guidance, transform in transforms.items():
-        scans = Comparison.of(cbct.finest, plan, transform)
-        for name, shape in shapes.items():
-            patch = cut_patch(shape, transform, scans)
-            if patch is None:
-                continue
-            truth = pair.motion.pull(pair.today.organs[name].distance, patch.guide.grid)
-            if ((truth < 0) & (patch.guide.data < 0)).any():
-                kind = guidance if pair.same_patient else "between"
-                examples[f"{kind}/{name}"] = torch.cat([patch.inputs, truth[None]]).half()
+    for kind, name, patch, _ in _patches(sample):
+        truth = _truth_on(sample.today.shapes[name], patch.guide.grid)
+        examples[f"{kind}/{name}"] = torch.cat([patch.inputs, truth.data[None]]).half()
     return examples
 
 
-def _cube(example: Tensor, rng: np.random.Generator) -> Tensor:
+def anatomy_examples(refiner: TwoStageRefiner, sample: Sample) -> dict[str, Tensor]:
+    """Return the organs that the surface stage leaves in doubt, with room to turn them."""
+    examples = {}
+    for kind, name, patch, scans in _patches(sample):
+        if not (organ := sample.plan.rules[name].organ):
+            continue
+        shift, doubt = refiner.follow_surface(patch)
+        refined = (patch.guide_mm + shift).clamp(-FAR_MM, FAR_MM)
+        if mean_doubt(patch, refined, doubt) > 0.8 * DOUBTFUL_MM:
+            wide = widen(patch, refined, doubt, scans, extra_voxels=4)
+            truth = _truth_on(sample.today.shapes[name], wide.grid.with_spacing(scans.grid.spacing_mm))
+            example = torch.cat([wide.data, truth.resize(wide.grid).data[None]])
+            examples[f"{kind}/{organ}"] = as_left(example, organ).half()
+    return examples
+
+
+def _surface_cube(example: Tensor, rng: np.random.Generator) -> Tensor:
     """Return a random cube that holds some of the guide's surface, mirrored half of the time."""
-    surface = (example[_GUIDE, ::2, ::2, ::2].abs() < 0.5).nonzero()
+    side = _SURFACE_CUBE
+    surface = (example[SURFACE_INPUTS.index("guide"), ::2, ::2, ::2].abs() < 0.5).nonzero()
     centre = 2 * surface[rng.integers(len(surface))].numpy() if len(surface) else np.zeros(3, int)
-    room = np.maximum(np.array(example.shape[1:]) - _CUBE, 0)
-    z, y, x = np.clip(centre - _CUBE // 2 + rng.integers(-6, 7, 3), 0, room)
-    cube = example[:, z : z + _CUBE, y : y + _CUBE, x : x + _CUBE].float()
-    padding = [side for size in cube.shape[:0:-1] for side in (0, _CUBE - size)]
-    cube = F.pad(cube[None], padding, "replicate")[0]
+    room = np.maximum(np.array(example.shape[1:]) - side, 0)
+    z, y, x = np.clip(centre - side // 2 + rng.integers(-6, 7, 3), 0, room)
+    cube = example[:, z : z + side, y : y + side, x : x + side].float()
+    cube = F.pad(cube[None], [end for size in cube.shape[:0:-1] for end in (0, side - size)], "replicate")[0]
     return cube.flip(-1) if rng.random() < 0.5 else cube
 
 
-def _dice(a: Tensor, b: Tensor, valid: Tensor) -> Tensor:
-    a, b = (torch.sigmoid(-d / _EDGE_MM) * valid for d in (a, b))
-    return (2 * (a * b).sum((1, 2, 3)) + 1) / ((a * a + b * b).sum((1, 2, 3)) + 1)
+def _anatomy_cube(name: str, example: Tensor, rng: np.random.Generator) -> Tensor:
+    """Return a random cube, turned and stretched, since a hundred patients are soon learnt by heart."""
+    side, size = _ANATOMY_CUBE, np.array(example.shape[:0:-1])
+    linear = Rotation.from_rotvec(rng.normal(0, [0.12, 0.07, 0.07])).as_matrix() * np.exp(
+        rng.normal(0, 0.08, 3)
+    )
+    if without_side(name) == name and rng.random() < 0.5:
+        linear[:, 0] *= -1
+    centre = rng.uniform(-1, 1, 3) * np.maximum((size - side) / 2, 2)
+    matrix = np.c_[linear * side, 2 * centre] / size[:, None]
+    at = F.affine_grid(tensor(matrix[None], example.device), [1, 1, side, side, side], align_corners=False)
+    source = example[None].float()
+    cube = F.grid_sample(source, at, padding_mode="border", align_corners=False)[0]
+    cube[ANATOMY_INPUTS.index("valid")] *= at[0].abs().amax(-1) < 1
+    if name.startswith("between/"):  # another stranger's plan would be wrong in other ways
+        wobble = tensor(rng.normal(0, 0.8, (1, 3, 3, 3, 3)) / size[:, None, None, None], example.device)
+        at = at + F.interpolate(wobble, side, mode="trilinear", align_corners=True).movedim(1, -1)
+        cube[_FROM_PLAN] = F.grid_sample(
+            source[:, _FROM_PLAN], at, padding_mode="border", align_corners=False
+        )[0]
+    cube[:2] *= tensor(np.exp(rng.normal(0, 0.1, (2, 1, 1, 1))), example.device)
+    return cube
 
 
-def _loss(batch: Tensor, shift: Tensor, doubt: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the loss, and the soft Dice gained over the guide."""
-    guide, valid, truth = 3 * batch[:, _GUIDE], batch[:, _VALID], batch[:, -1]
-    refined = guide + shift
-    before, after = _dice(guide, truth, valid), _dice(refined, truth, valid)
-    near = valid * (torch.minimum(truth.abs(), refined.detach().abs()) < 2.5)
-    error = (refined.clamp(-4, 4) - truth.clamp(-4, 4)).abs()
+def _loss(
+    guide: Tensor, valid: Tensor, truth: Tensor, shift: Tensor, doubt: Tensor, edge_mm: float
+) -> Tensor:
+    """Return soft Dice plus the surface's error, and the likelihood that teaches the doubt."""
+    refined, inside = guide + shift, torch.sigmoid(-truth / edge_mm) * valid
+
+    def dice(distance: Tensor) -> Tensor:
+        found = torch.sigmoid(-distance / edge_mm) * valid
+        return (2 * (found * inside).sum((1, 2, 3)) + 1) / ((found**2 + inside**2).sum((1, 2, 3)) + 1)
+
+    wrong = (refined.detach() < 0) != (truth < 0)
+    near = valid * (wrong | (torch.minimum(truth.abs(), refined.detach().abs()) < 2.5))
+    error = (refined - truth).abs()
 
     def surface_mean(values: Tensor) -> Tensor:
         return (values * near).sum((1, 2, 3)) / (near.sum((1, 2, 3)) + 1)
 
     # Without this weight, poor guides would drown out the good ones that most days bring.
-    weight = (0.05 / (1.02 - before)).sqrt()
-    fit = weight * (10 * (1 - after) + surface_mean(error))
-    laplace = surface_mean(error.detach() / doubt + doubt.log())
-    return (fit + 0.1 * laplace).mean(), (after - before).detach().mean()
+    weight = (0.05 / (1.02 - dice(guide))).sqrt()
+    fit = weight * (10 * (1 - dice(refined)) + surface_mean(error))
+    return (fit + 0.1 * surface_mean(error.detach() / doubt + doubt.log())).mean()
 
 
-def train_refiner(files: Sequence[Path], checkpoint: Path, steps: int, device: torch.device) -> Refiner:
-    """Train with a one-cycle schedule, going on from the checkpoint if there is one."""
-    examples = [example for file in files for example in load_file(file).values()]
-    torch.manual_seed(0)
-    network = Refiner()
-    first = 0
-    if checkpoint.exists():
-        state = load_file(checkpoint)
-        first = int(state.pop("step"))
-        network.load_state_dict(state)
-    network.to(device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
-    optimiser = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.99), weight_decay=0.02)
-    rng, gains = np.random.default_rng(first), []
-    for step in range(first + 1, steps + 1):
-        rate = 3e-3 * min((step - first) / 100, 1, 1.5 * (1 - step / steps) + 0.005)
-        optimiser.param_groups[0]["lr"] = rate
-        batch = torch.stack([_cube(examples[i], rng) for i in rng.integers(len(examples), size=_BATCH)]).to(
-            device
+def _fit(
+    network: UNet,
+    loss: Callable[[int, np.random.Generator], Tensor],
+    rate: float,
+    steps: int,
+    checkpoint: Path,
+) -> None:
+    optimiser = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.99), weight_decay=0.03, fused=True)
+    fit(network, optimiser, one_cycle(rate, steps), loss, steps, checkpoint, max_gradient=2.0)
+
+
+def train_surface(
+    refiner: TwoStageRefiner, examples: Examples, rate: float, steps: int, checkpoint: Path
+) -> None:
+    device = refiner.surface.head.weight.device
+    # Other patients' plans are the anatomy stage's work. This stage need only learn to doubt them.
+    chances = np.array([0.25 if name.startswith("between/") else 1 for name, _ in examples])
+
+    def loss(_: int, rng: np.random.Generator) -> Tensor:
+        chosen = rng.choice(len(examples), _SURFACE_BATCH, p=chances / chances.sum())
+        batch = torch.stack([_surface_cube(examples[i][1], rng) for i in chosen]).to(device)
+        guide, valid = (batch[:, SURFACE_INPUTS.index(name)] for name in ("guide", "valid"))
+        shift, doubt = refiner.surface(batch[:, :-1])
+        return _loss(GUIDE_UNIT_MM * guide, valid, batch[:, -1], shift, doubt, edge_mm=0.5)
+
+    _fit(refiner.surface, loss, rate, steps, checkpoint)
+
+
+def start_anatomy_from_surface(refiner: TwoStageRefiner) -> None:
+    """Copy the layers that the stages have in common. The head stays at zero."""
+    own = refiner.anatomy.state_dict()
+    for key, value in refiner.surface.state_dict().items():
+        if value.shape == own[key].shape and not key.startswith("head"):
+            own[key].copy_(value)
+
+
+def train_anatomy(
+    refiner: TwoStageRefiner, examples: Examples, rate: float, steps: int, checkpoint: Path
+) -> None:
+    device = refiner.anatomy.head.weight.device
+    kinds = torch.tensor([refiner.organs.index(without_side(name.split("/", 1)[1])) for name, _ in examples])
+    chances = np.array([1 if name.startswith("between/") else 0.4 for name, _ in examples])
+
+    def loss(_: int, rng: np.random.Generator) -> Tensor:
+        chosen = rng.choice(len(examples), _ANATOMY_BATCH, p=chances / chances.sum())
+        batch = torch.stack([_anatomy_cube(examples[i][0], examples[i][1].to(device), rng) for i in chosen])
+        guide, valid = (
+            GUIDE_UNIT_MM * batch[:, _MOVED_BY_SURFACE_STAGE],
+            batch[:, ANATOMY_INPUTS.index("valid")],
         )
-        with torch.autocast(device.type, torch.bfloat16):
-            shift, doubt = network(batch[:, :-1])
-        loss, gain = _loss(batch, shift, doubt)
-        optimiser.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 2.0)
-        optimiser.step()
-        gains.append(float(gain))
-        if step % _CHECKPOINT_STEPS == 0 or step == steps:
-            save_atomically({**network.state_dict(), "step": torch.tensor(step)}, checkpoint)
-            log.info("refiner: step %d of %d, soft Dice gain %.4f", step, steps, np.mean(gains))
-            gains.clear()
-    return network.cpu().eval()
+        shift, doubt = refiner.anatomy(batch[:, :-1], kinds[chosen].to(device))
+        return _loss(guide, valid, batch[:, -1], shift, doubt, edge_mm=0.8)
+
+    _fit(refiner.anatomy, loss, rate, steps, checkpoint)

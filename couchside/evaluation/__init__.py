@@ -1,0 +1,1 @@
+"""Measure a model bundle against true contours."""
