@@ -58,7 +58,7 @@ def _examine(file: Spooled, sop_class: str = "") -> Arrival:
     return arrival
 
 
-def _salvage(head: bytes) -> tuple[str, str, str]:
+def salvage_uids(head: bytes) -> tuple[str, str, str]:
     """Return what the start of a bad object tells of its class, series and instance."""
     keywords = ["SOPClassUID", "SeriesInstanceUID", "SOPInstanceUID"]
     with suppress(InputError), readable("the UIDs"):
@@ -75,7 +75,7 @@ def recover(inbox: Inbox) -> None:
             inbox.add(file, _examine(file))
         except InputError as error:
             with file.path.open("rb") as source:
-                inbox.refuse(file, str(error), *_salvage(source.read(_HEAD_BYTES))[1:])
+                inbox.refuse(file, str(error), *salvage_uids(source.read(_HEAD_BYTES))[1:])
     inbox.file_away()
 
 
@@ -129,7 +129,7 @@ class Transfer:
 
     def _refuse(self, cause: str, head: bytes, announced: str, file: Spooled | None) -> None:
         # A refused slice may be the last of its series, which would leave no gap to show it.
-        sop_class, series_uid, sop_uid = _salvage(head)
+        sop_class, series_uid, sop_uid = salvage_uids(head)
         may_be_a_slice = (announced or sop_class) in ("", *CT_CLASSES)
         uids = (series_uid, sop_uid) if may_be_a_slice and series_uid and sop_uid else ("", "")
         self._lost_something |= may_be_a_slice and not any(uids)

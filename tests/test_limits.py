@@ -16,12 +16,13 @@ from couchside.contours.distance import signed_distance
 from couchside.dicom import folders
 from couchside.dicom.framing import MAX_ELEMENTS, MAX_ITEMS, MAX_POINTS
 from couchside.dicom.inputs import read_cbct, read_folder, read_plan
-from couchside.dicom.objects import MAX_OBJECT_BYTES, read_object, salvage_series_uid
+from couchside.dicom.objects import MAX_OBJECT_BYTES, read_object
 from couchside.dicom.read_registration import couch_match
 from couchside.dicom.read_structures import MAX_CONTOUR_POINTS, MAX_STRUCTURES, read_structures
 from couchside.dicom.write_structures import scan_time, write_structures
 from couchside.errors import InputError
 from couchside.geometry import Grid
+from dicom_listener.transfer import salvage_uids
 from tests.dicom_files import drawn_set, enhanced, registration, rtplan, saved
 from tests.helpers import CPU, circle, dataset_of, edited, parsed, tiny_series
 
@@ -122,7 +123,7 @@ def test_bombs_are_refused_within_a_gigabyte(tmp_path):
     assert ["over the limit of 256 MiB" in line for line in refusals] == [True] * 3, run.stderr
     assert int(peak_kb) < 1e6
     with (tmp_path / "deflated").open("rb") as file:
-        assert salvage_series_uid(file) is None
+        assert salvage_uids(file.read(1 << 16)) == ("", "", "")
 
 
 def test_a_zip_that_unpacks_to_too_much_is_refused_unread(tmp_path, monkeypatch):
@@ -136,7 +137,7 @@ def test_a_zip_that_unpacks_to_too_much_is_refused_unread(tmp_path, monkeypatch)
 @pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian])
 def test_the_series_of_a_cut_slice_is_salvaged(syntax):
     dataset = dataset_of(CT[0])
-    assert salvage_series_uid(io.BytesIO(saved(dataset, syntax)[:-100])) == dataset.SeriesInstanceUID
+    assert salvage_uids(saved(dataset, syntax)[:-100])[1] == dataset.SeriesInstanceUID
 
 
 def mutants(data, count):
@@ -191,7 +192,7 @@ def test_a_mutant_is_used_or_refused_with_no_patient_named(name):
     original, others, use = FUZZED[name]
     others, causes = parsed(others), []
     for mutant in mutants(original, MUTANTS):
-        salvage_series_uid(io.BytesIO(mutant))
+        salvage_uids(mutant)
         try:
             use([*parsed([mutant]), *others])
         except InputError as error:

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
@@ -12,9 +11,8 @@ from pydicom import Dataset, uid
 
 from couchside.dicom.elements import CONTOUR_DATA, CONTOUR_TYPE, items, raw, readable, required, text, uids
 from couchside.dicom.frames import TRANSFER_SYNTAXES, describe_slices, rescales
-from couchside.dicom.framing import MAX_OBJECT_BYTES, parse, parse_start
+from couchside.dicom.framing import MAX_OBJECT_BYTES, parse
 from couchside.dicom.read_structures import frame_of, rois_of
-from couchside.errors import InputError
 
 __all__ = [
     "MAX_OBJECT_BYTES",
@@ -25,7 +23,6 @@ __all__ = [
     "Kind",
     "describe",
     "read_object",
-    "salvage_series_uid",
 ]
 
 OUR_MODEL = "Couchside"
@@ -135,13 +132,6 @@ def read_object(source: Path | BinaryIO) -> tuple[Dataset, Header]:
     with readable("the DICOM object"):
         dataset, _ = parse(source)
         return dataset, describe(dataset)
-
-
-def salvage_series_uid(source: BinaryIO) -> str | None:
-    """Return the series of an object that `read_object` refused, if that much can be read."""
-    with suppress(InputError), readable("the series UID"):
-        return text(parse_start(source), "SeriesInstanceUID") or None
-    return None
 
 
 def describe(dataset: Dataset) -> Header:

@@ -57,7 +57,7 @@ def train(dataset: Dataset, recipe: Recipe, base: Models | None, shop: Workshop)
         refining = _our_refiner(groups["refiner"], base, steps, shop, key)
     predicting = _predictor(groups["predictor"], refining, base, max(steps // 3, 1), shop, key)
     baseline = (
-        _baseline(groups, recipe.baseline_side, max(steps // 30, 1), shop, key)
+        _baseline(groups["predictor"], recipe.baseline_side, max(steps // 30, 1), shop, key)
         if recipe.baseline_side
         else None
     )
@@ -201,10 +201,9 @@ def _predictor(
 
 
 def _baseline(
-    groups: Groups, side: int, steps: int, shop: Workshop, key: str
+    cases: list[Case], side: int, steps: int, shop: Workshop, key: str
 ) -> published_quality.PublishedPredictor:
-    """It never sees a refined contour, so it can learn from the refiner's patients too."""
-    cases = [*groups["refiner"], *groups["predictor"]]
+    """It learns from the same cases as our predictor."""
     slices = published.slices_by_organ(
         shop.examples(f"baseline-{side}", cases, partial(published.slice_examples, side))
     )
