@@ -1,0 +1,73 @@
+import { may } from "../api.js";
+import { RULES } from "../format.js";
+
+const margin = (row) => (row.dice_lower_bound ?? 2) - (row.threshold ?? 0);
+const rank = (row) => (row.flagged ? 0 : !row.exported_as ? 3 : ["organ", "target"].includes(row.role) ? 1 : 2);
+
+function structureOf(row) {
+  // Where the result is itself the deformed or the rigid contour, that is no second option.
+  const ways = row.options.filter((way) => way === row.kept || way !== row.rule);
+  return { ...row, ways, labels: { ...RULES, result: RULES[row.rule] }, choice: row.kept, outlines: {}, doubtful: [] };
+}
+
+/** One person's look at one revision of a case: the structures, most doubtful first, and the choices. */
+export class Review extends EventTarget {
+  viewer = null;
+  outdated = false;
+
+  constructor(detail) {
+    super();
+    this.detail = detail;
+    this.structures = detail.structures.map(structureOf).sort((a, b) => rank(a) - rank(b) || margin(a) - margin(b));
+    this.selected = this.structures[0];
+  }
+
+  get verdicts() {
+    return may("reviewer") && !this.outdated ? this.detail.verdicts : [];
+  }
+
+  get editable() {
+    return this.verdicts.some((verdict) => verdict !== "reject");
+  }
+
+  changed() {
+    if (this.viewer) this.viewer.set({ selected: this.selected });
+    else this.dispatchEvent(new Event("change"));
+  }
+
+  attach(viewer) {
+    this.viewer = viewer;
+    viewer.addEventListener("change", () => this.dispatchEvent(new Event("change")));
+    this.select(this.selected);
+  }
+
+  /** Select a structure, and go to one of its doubtful slices. */
+  select(structure, doubt = 0) {
+    [this.selected, this.doubt] = [structure, doubt];
+    const point = structure.doubtful[doubt] ?? Object.values(structure.outlines)[0]?.centre;
+    if (point) this.viewer.reveal(point);
+    Object.assign(structure, { hidden: false, viewed: Boolean(this.viewer) });
+    this.changed();
+  }
+
+  step(by) {
+    const { structures, selected } = this;
+    this.select(structures.at((structures.indexOf(selected) + by) % structures.length));
+  }
+
+  nextDoubt() {
+    this.select(this.selected, (this.doubt + 1) % this.selected.doubtful.length || 0);
+  }
+
+  /** A contour that cannot be seen cannot be chosen. */
+  canChoose(way) {
+    const { ways, outlines } = this.selected;
+    return this.editable && ways.includes(way) && (way in outlines || ["result", "leave_out"].includes(way));
+  }
+
+  choose(way) {
+    if (!this.canChoose(way)) return;
+    this.selected.choice = way;
+    this.changed();
+  }
+}
