@@ -79,13 +79,16 @@ def retry(case_id: int, actor: str, **overrides: Any) -> None:
 @click.command()
 @click.argument("case_ids", type=NUMBER, nargs=-1, required=True)
 @click.option("--to", metavar="NAME", help="Only this destination, as the settings name it.")
+@click.option("--even-if-stale", is_flag=True, help="Although the patient was scanned again that day.")
 @_by
 @store_options
-def resend(case_ids: tuple[int, ...], to: str | None, actor: str, **overrides: Any) -> None:
+def resend(
+    case_ids: tuple[int, ...], to: str | None, even_if_stale: bool, actor: str, **overrides: Any
+) -> None:
     """Send results again, or those of old scans that were held."""
     from db.actions import resend_case
 
     database = open_database(overrides)
     for case_id in case_ids:
-        addresses = resend_case(database, case_id, actor, to and to.lower())
+        addresses = resend_case(database, case_id, actor, to and to.lower(), even_if_stale)
         click.echo(f"Case {case_id} is queued for {', '.join(addresses)}.")

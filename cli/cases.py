@@ -1,6 +1,8 @@
 """The commands that show the queue and the plans."""
 
+import getpass
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +40,7 @@ def cases(case_id: int | None, limit: int, out: Path | None, as_json: bool, **ov
         return
     case = queue.show_case(database, case_id)
     if out:
-        if not case["report"] or case["state"] == "superseded":
+        if not case["report"] or case["state"] in ("superseded", "rejected"):
             raise InputError(f"case {case_id} has no current contours: it is {case['state']}")
         out.mkdir(parents=True, exist_ok=True)
         (out / "RS.dcm").write_bytes(database.files.get(case["rtstruct"]))
@@ -71,3 +73,24 @@ def plans(patient_id: str, as_json: bool, **overrides: Any) -> None:
         tables.print_plans(found)
     else:
         click.echo("No plan has been received under that patient ID.")
+
+
+@click.command(epilog="Example: couchside corrections cases/ && couchside evaluate cases/ --out report/")
+@click.argument("out", type=FOLDER)
+@store_options
+def corrections(out: Path, **overrides: Any) -> None:
+    """Copy the cases whose contours came back edited to a new folder, in the form that `train` reads."""
+    from db.actions import note
+    from db.corrections import training_files
+
+    database, folders = open_database(overrides), set()
+    if out.exists() and any(out.iterdir()):
+        raise InputError(f"{out} is not empty: give a new folder")
+    with database.write() as session:
+        note(session, "corrections_exported", getpass.getuser())
+    os.umask(0o077)
+    for name, data in training_files(database):
+        (path := out / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+        folders.add(path.parent.name)
+    click.echo(f"Cases copied: {len(folders - {'plan'})}. They are not anonymised.")

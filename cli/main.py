@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from cli import actions, adapt, cases, fetch, init, models, serve
+from cli import actions, adapt, cases, fetch, init, models, serve, users
 from couchside.errors import CouchsideError
 from couchside.logs import configure_logging
 
@@ -17,7 +17,15 @@ def commands() -> None:
 
 for command in (
     *(adapt.adapt, init.init, serve.serve, serve.demo, fetch.import_, fetch.pull, cases.cases, cases.plans),
-    *(actions.choose, actions.activate, actions.accept, actions.retry, actions.resend),
+    *(
+        actions.choose,
+        actions.activate,
+        actions.accept,
+        actions.retry,
+        actions.resend,
+        cases.corrections,
+        users.users,
+    ),
     *(models.train, models.calibrate, models.evaluate),
 ):
     commands.add_command(command)

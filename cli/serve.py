@@ -17,7 +17,7 @@ from cli.options import FOLDER, device_option, store_options
 @click.option("--broker-url", metavar="URL", help="redis://...  [default: files in the data folder]")
 @device_option
 def serve(**overrides: Any) -> None:
-    """Run the DICOM listener, the workers and the health routes.
+    """Run the DICOM listener, the workers and the review page.
 
     Options override COUCHSIDE_* environment variables, which override the file that `init` writes.
     """
@@ -33,10 +33,11 @@ def serve(**overrides: Any) -> None:
     type=FOLDER,
     default="couchside-demo",
     show_default=True,
-    help="The folder for the picture and the RTSTRUCT.",
+    help="The folder for the picture, the RTSTRUCTs and the demo's data.",
 )
-def demo(out: Path) -> None:
-    """Send a phantom's plan, a good CBCT and a bad one through the real services."""
-    from cli.demo import run_demo
+@click.option("--reopen", is_flag=True, help="Open the review page on the last demo's cases.")
+def demo(out: Path, reopen: bool) -> None:
+    """Send a phantom's plan, a good CBCT and a bad one through the real services, and review the bad one."""
+    from cli.demo import reopen_demo, run_demo
 
-    run_demo(out)
+    (reopen_demo if reopen else run_demo)(out)

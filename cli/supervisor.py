@@ -15,6 +15,7 @@ from couchside.errors import CouchsideError
 from couchside.settings import Settings
 from db.database import Database
 from db.heartbeats import Service, forget, missing_services
+from db.users import list_users
 
 log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 30
@@ -112,4 +113,7 @@ def serve(settings: Settings) -> None:
                 or "no destination",
                 settings.data,
             )
+            log.info("the review page is at %s", settings.page_url)
+            if not list_users(supervisor.database):
+                log.warning("no one can log in yet: run `couchside users add NAME --role admin`")
         supervisor.watch()

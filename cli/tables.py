@@ -105,4 +105,7 @@ def print_queue(cases: Sequence[Mapping[str, Any]], problems: Sequence[Mapping[s
             ),
         )
     if problems:
-        print_table(["Problem", "About", "Reason"], (list(problem.values()) for problem in problems))
+        print_table(
+            ["Problem", "About", "Reason"],
+            ([each[key] for key in ("kind", "about", "reason")] for each in problems),
+        )

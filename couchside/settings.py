@@ -88,11 +88,23 @@ Seconds = Annotated[float, Field(gt=0, le=3600), BeforeValidator(_no_truth)]
 File = Annotated[FilePath, _Absolute]
 Folder = Annotated[DirectoryPath, _Absolute]
 AddressText = Annotated[str, AfterValidator(_address)]
+Host = Annotated[str, AfterValidator(lambda host: str(ipaddress.ip_address(host)))]
+Network = Annotated[str, AfterValidator(lambda network: str(ipaddress.ip_network(network)))]
+Url = Annotated[str, Field(pattern=r"^https?://[!-~]+$")]
 Titles = Annotated[list[Annotated[str, AfterValidator(_title_alone)]], NoDecode, BeforeValidator(_split)]
 
 
 class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, frozen=True)
+
+
+def _load_pair(context: ssl.SSLContext, certificate: Path, key: Path) -> None:
+    try:
+        context.load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise ValueError(
+            f"certificate and key are no PEM pair without a passphrase: {error.strerror}"
+        ) from None
 
 
 class Tls(_Table):
@@ -112,17 +124,24 @@ class Tls(_Table):
             context.load_verify_locations(self.trusted)
         except OSError as error:
             raise ValueError(f"trusted cannot be read as PEM certificates: {error.strerror}") from None
-        try:
-            context.load_cert_chain(self.certificate, self.key, password="")
-        except OSError as error:
-            raise ValueError(
-                f"certificate and key are no PEM pair without a passphrase: {error.strerror}"
-            ) from None
+        _load_pair(context, self.certificate, self.key)
         return context
 
     @model_validator(mode="after")
     def _load_once(self) -> Self:
         self.context(server=True)
+        return self
+
+
+class Https(_Table):
+    certificate: File = Field(
+        description="The review page's certificate and its chain, in PEM.", examples=["couchside.crt"]
+    )
+    key: File = Field(description="Its private key, in PEM, with no passphrase.", examples=["couchside.key"])
+
+    @model_validator(mode="after")
+    def _load_once(self) -> Self:
+        _load_pair(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self.certificate, self.key)
         return self
 
 
@@ -168,11 +187,36 @@ class Settings(BaseSettings):
     ae_title: Annotated[str, AfterValidator(_title_alone)] = Field(
         "COUCHSIDE", description="Our AE title when we call others."
     )
-    dicom_host: Annotated[str, AfterValidator(lambda host: str(ipaddress.ip_address(host)))] = Field(
+    dicom_host: Host = Field(
         "127.0.0.1", description="The IP address to listen on. Beyond loopback it needs allowed_senders."
     )
     dicom_port: Port = Field(11112, description="The listener's port.")
-    http_port: Port = Field(8080, description="The port of the HTTP routes.")
+    http_host: Host = Field(
+        "127.0.0.1",
+        description="The review page's IP address. Beyond loopback it needs [https] or http_proxies.",
+    )
+    http_port: Port = Field(8080, description="The review page's port.")
+    http_proxies: Annotated[list[Network], NoDecode, BeforeValidator(_split)] = Field(
+        [],
+        description="The addresses or networks of the proxies that add TLS for us.",
+        examples=[["192.0.2.30"]],
+    )
+    public_url: Url | None = Field(
+        None,
+        description="The review page as browsers reach it, for links.",
+        examples=["https://couchside.example"],
+    )
+    session_hours: Annotated[float, Field(gt=0, le=168), BeforeValidator(_no_truth)] = Field(
+        12.0, description="How long a login lasts."
+    )
+    webhook_url: Url | None = Field(
+        None,
+        description="Gets a POST, without patient data, when a case needs a person.",
+        examples=["https://chat.example/hooks/physics"],
+    )
+    remind_seconds: Seconds = Field(
+        120.0, description="The wait before another alert for a case that no one opens."
+    )
     allowed_senders: Annotated[
         list[Annotated[str, AfterValidator(_sender)]], NoDecode, BeforeValidator(_split)
     ] = Field([], description="Who may send, each as AET@IP-ADDRESS.", examples=[["LINAC1@192.0.2.10"]])
@@ -210,6 +254,7 @@ class Settings(BaseSettings):
     )
     lease_seconds: Seconds = Field(20.0, description="How long a silent worker keeps its job.")
     tls: Tls | None = Field(None, description="TLS in both directions, with client certificates.")
+    https: Https | None = Field(None, description="TLS for the review page.")
     archive: Archive | None = Field(None, description="Where `couchside pull` looks.")
     destinations: dict[str, Destination] = Field(
         {}, description="Where results go. Repeat the table, under another name, for each destination."
@@ -226,6 +271,8 @@ class Settings(BaseSettings):
     def _check_together(self) -> Self:
         if not ipaddress.ip_address(self.dicom_host).is_loopback and not self.allowed_senders:
             raise ValueError("a dicom_host beyond loopback needs allowed_senders")
+        if not ipaddress.ip_address(self.http_host).is_loopback and not (self.https or self.http_proxies):
+            raise ValueError("an http_host beyond loopback needs an [https] table, or http_proxies")
         if self.send_to and "send_to" in self.destinations:
             raise ValueError("destinations.send_to: that name is taken by the setting send_to")
         peers = {"archive": self.archive} | {f"destinations.{k}": v for k, v in self.destinations.items()}
@@ -242,6 +289,12 @@ class Settings(BaseSettings):
             name: each.model_copy(update={"shadow": each.shadow or self.shadow})
             for name, each in (short | self.destinations).items()
         }
+
+    @property
+    def page_url(self) -> str:
+        address = ipaddress.ip_address(self.http_host)
+        host = "localhost" if address.is_unspecified else f"[{address}]" if address.version == 6 else address
+        return (self.public_url or f"http{'s' * bool(self.https)}://{host}:{self.http_port}").rstrip("/")
 
     def routes(self, sender: str) -> dict[str, Destination]:
         """Return the destinations of this sender's scans."""

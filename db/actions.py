@@ -12,13 +12,13 @@ from sqlalchemy.orm import Session
 from couchside.dicom.series import stack
 from couchside.errors import InputError
 from db.arrivals import wake
+from db.attention import remedies
 from db.database import Database
 from db.inputs import slice_headers, without_gaps
 from db.models import (
     AuditEvent,
     Case,
     CaseState,
-    Export,
     ExportState,
     Instance,
     Patient,
@@ -26,8 +26,25 @@ from db.models import (
     PlanState,
     Series,
     SeriesState,
+    ViewState,
 )
-from db.transitions import move_case, move_plan, start_export
+from db.same_day import later_scan
+from db.transitions import lock_exports, move_case, move_plan, start_export
+from db.views import queue_view
+
+
+class Conflict(InputError):
+    """The act needs a fresh look, or a confirmation. `code` says which, for programs."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class FieldError(InputError):
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(f"{field}: {message}")
+        self.field = field
 
 
 def note(session: Session, event: str, actor: str, case_id: int | None = None, **detail: Any) -> None:
@@ -46,6 +63,14 @@ def lock_case(session: Session, case_id: int, *states: CaseState) -> Case:
     if states and case.state not in states:
         raise InputError(f"case {case_id} is {case.state}, and this is for one that is {' or '.join(states)}")
     return case
+
+
+def require_latest(session: Session, case: Case, confirmed: bool) -> bool:
+    """Return whether the patient was scanned again that day, which a release must confirm."""
+    stale = later_scan(session, case.series) is not None
+    if stale and not confirmed:
+        raise Conflict("confirm_stale", f"case {case.id} is stale: the patient was scanned again that day")
+    return stale
 
 
 def accept_series(database: Database, series_id: int, actor: str) -> None:
@@ -71,8 +96,14 @@ def accept_series(database: Database, series_id: int, actor: str) -> None:
 
 
 def retry_case(database: Database, case_id: int, actor: str) -> None:
-    """Match and compute a failed case again, and prepare again any plan of its patient that failed."""
+    """Match and compute a failed case again, and prepare again any plan of its patient that failed.
+
+    Of a case with a result, only a failed view is made again.
+    """
     with database.write() as session:
+        if (case := lock_case(session, case_id)).result and case.result.view is ViewState.FAILED:
+            note(session, "view_retried", actor, case_id)
+            return queue_view(session, case, urgent=True)
         case = lock_case(session, case_id, CaseState.FAILED, CaseState.WAITING_FOR_PLAN)
         if case.series.state is SeriesState.UNUSABLE:
             raise InputError(f"trying again cannot help: {case.series.reason}")
@@ -90,7 +121,9 @@ def retry_case(database: Database, case_id: int, actor: str) -> None:
         move_case(session, case, CaseState.WAITING_FOR_PLAN, ["It is being tried again."])
 
 
-def resend_case(database: Database, case_id: int, actor: str, destination: str | None = None) -> list[str]:
+def resend_case(
+    database: Database, case_id: int, actor: str, destination: str | None = None, confirm_stale: bool = False
+) -> list[str]:
     """Send a case's exports again, or those that were held, and return their addresses.
 
     `destination` names one, as the settings do. This never releases a flagged case, and shadow mode
@@ -98,18 +131,38 @@ def resend_case(database: Database, case_id: int, actor: str, destination: str |
     """
     with database.write() as session:
         case = lock_case(session, case_id)
-        if case.state is CaseState.SUPERSEDED:
-            raise InputError(f"case {case_id} is superseded, so its contours must not be sent")
-        query = select(Export).filter_by(case_id=case_id).order_by(Export.id).with_for_update(key_share=True)
-        exports = [each for each in session.scalars(query) if destination in (None, each.destination)]
+        if case.state in (CaseState.SUPERSEDED, CaseState.REJECTED):
+            raise InputError(f"case {case_id} is {case.state}, so its contours must not be sent")
+        exports = [
+            each
+            for each in lock_exports(session, case)
+            if each.file == case.final_file and destination in (None, each.destination)
+        ]
         if not exports:
             raise InputError(
                 f"case {case_id} is {case.state}, and has no export{' there' * bool(destination)}"
             )
-        idle = [each for each in exports if each.state not in (ExportState.PENDING, ExportState.SENDING)]
+        idle = [
+            each
+            for each in exports
+            if each.state is not ExportState.SENDING
+            and (each.failing or each.state is not ExportState.PENDING)
+        ]
         if not idle:
             raise InputError(f"case {case_id} is being sent already")
+        require_latest(session, case, confirm_stale)
+        case.dismissed = False
         for export in idle:
             note(session, "export_resent", actor, case_id, destination=export.address)
             start_export(session, export)
         return [export.address for export in idle]
+
+
+def dismiss_case(database: Database, case_id: int, actor: str, comment: str) -> None:
+    """Move a held, failed or undelivered case to the quiet list, until something about it changes."""
+    with database.write() as session:
+        case = lock_case(session, case_id)
+        if "dismiss" not in remedies(case):
+            raise InputError(f"case {case_id} is not held, failed or undelivered, or is quiet already")
+        case.dismissed = True
+        note(session, "case_dismissed", actor, case_id, comment=comment)

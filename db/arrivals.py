@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from couchside.dicom.objects import Header, Identity, Kind
 from db.database import Database
-from db.models import Fetch, Instance, Patient, Refusal, Series, SeriesState, now
+from db.models import Fetch, Instance, Patient, Refusal, Series, SeriesState, now, search_key
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ def _patient(session: Session, who: Identity, on_sqlite: bool) -> Patient:
     if not any(patient.issuer == who.issuer for patient in lock_patients(session, who.patient_id)):
         insert = sqlite.insert(Patient) if on_sqlite else postgresql.insert(Patient)
         values = {"dicom_id": who.patient_id, "issuer": who.issuer, "name": who.name}
+        values["search"] = search_key(f"{who.name} {who.patient_id}")
         session.execute(insert.values(values).on_conflict_do_nothing())
     return next(patient for patient in wake(session, who.patient_id) if patient.issuer == who.issuer)
 

@@ -62,6 +62,9 @@ class FileStore:
             raise InputError(f"the stored file {name} is missing or damaged")
         return data
 
+    def remove(self, name: str) -> None:
+        (self.root / name).unlink(missing_ok=True)
+
 
 def patient_folder(dicom_id: str, issuer: str) -> str:
     """All of a patient's files lie in one folder."""

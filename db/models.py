@@ -1,5 +1,6 @@
 """The tables. Times are naive UTC. A change here needs a migration in `migrations/versions`."""
 
+import unicodedata
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from typing import Any, ClassVar
@@ -10,6 +11,12 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 def now(plus_seconds: float = 0) -> datetime:
     return datetime.now(UTC).replace(tzinfo=None) + timedelta(seconds=plus_seconds)
+
+
+def search_key(text: str) -> str:
+    """Return a text without case, accents and DICOM's carets, which SQLite cannot do beyond ASCII."""
+    letters = unicodedata.normalize("NFKD", text.replace("^", " ").replace(",", " ").casefold())
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))
 
 
 class SeriesState(StrEnum):
@@ -39,6 +46,9 @@ class CaseState(StrEnum):
     RUNNING = "running"
     PASSED = "passed"
     NEEDS_REVIEW = "needs_review"
+    APPROVED = "approved"
+    RELEASED_FOR_EDITING = "released_for_editing"
+    REJECTED = "rejected"
     FAILED = "failed"
     SUPERSEDED = "superseded"
 
@@ -56,6 +66,8 @@ class ExportState(StrEnum):
 class JobKind(StrEnum):
     PREPARE = "prepare"
     ADAPT = "adapt"
+    VIEW = "view"
+    COMPARE = "compare"
     EXPORT = "export"
 
 
@@ -63,6 +75,27 @@ class JobState(StrEnum):
     DUE = "due"
     RUNNING = "running"
     DONE = "done"
+
+
+class ViewState(StrEnum):
+    NONE = "none"
+    PENDING = "pending"
+    READY = "ready"
+    FAILED = "failed"
+
+
+class Role(StrEnum):
+    """Each may do what those before it may."""
+
+    VIEWER = "viewer"
+    REVIEWER = "reviewer"
+    ADMIN = "admin"
+
+
+class CredentialKind(StrEnum):
+    SESSION = "session"
+    TOKEN = "token"
+    ONCE = "once"
 
 
 class Base(DeclarativeBase):
@@ -91,6 +124,8 @@ class Patient(Base):
     dicom_id: Mapped[str]
     issuer: Mapped[str]
     name: Mapped[str]
+    search: Mapped[str]
+    """The `search_key` of the name and the ID."""
     due_at: Mapped[datetime | None] = mapped_column(index=True)
     """When intake should next look at what this patient has."""
 
@@ -108,7 +143,7 @@ class Series(Base):
     sender: Mapped[str] = mapped_column(index=True)
     scanned: Mapped[str]
     """As much of YYYYMMDDHHMM, in the scanner's time, as the first slice tells."""
-    role: Mapped[SeriesRole] = mapped_column(default=SeriesRole.UNKNOWN)
+    role: Mapped[SeriesRole] = mapped_column(default=SeriesRole.UNKNOWN, index=True)
     state: Mapped[SeriesState] = mapped_column(default=SeriesState.RECEIVING)
     reason: Mapped[str | None]
     """Why it is not sealed, or a doubt about it although it is."""
@@ -204,26 +239,81 @@ class Case(Base):
     """One revision of a CBCT, and what became of it."""
 
     __tablename__ = "cases"
+    __table_args__ = (Index("ix_cases_list", "state", "planless", "dismissed"),)
 
     series_id: Mapped[int] = mapped_column(ForeignKey("series.id"), index=True)
+    patient_id: Mapped[int] = mapped_column(ForeignKey("patients.id"), index=True)
+    machine: Mapped[str] = mapped_column(index=True)
+    """Its series' sender. This and the patient are repeated here so that a search needs no join."""
     slices: Mapped[int]
     plan_id: Mapped[int | None] = mapped_column(ForeignKey("plans.id"))
-    state: Mapped[CaseState] = mapped_column(index=True)
+    state: Mapped[CaseState]
+    revision: Mapped[int] = mapped_column(default=1)
+    """Rises with each change of state. A decision must name it."""
     reasons: Mapped[list[str]] = mapped_column(default=list)
-    report: Mapped[dict[str, Any] | None]
     rtstruct_file: Mapped[str | None]
+    released_file: Mapped[str | None]
+    """The structure set that a reviewer released."""
     rigid_reg_file: Mapped[str | None]
     deformable_reg_file: Mapped[str | None]
     historic: Mapped[bool] = mapped_column(default=False)
     """Whether the scan was fetched long after it was made, so that no patient waits for it."""
-    created_at: Mapped[datetime] = mapped_column(default=now)
+    planless: Mapped[bool] = mapped_column(default=False)
+    """Whether it is held, and nothing tells of any plan for its patient."""
+    dismissed: Mapped[bool] = mapped_column(default=False)
+    stale_by: Mapped[int | None]
+    """The case of the patient's last scan that day, if this is an earlier one."""
+    flagged: Mapped[bool] = mapped_column(default=False)
+    lowest_bound: Mapped[float | None]
+    lowest_structure: Mapped[str | None]
+    mean_dice: Mapped[float | None]
+    """These three are of organs and targets."""
+    returned_id: Mapped[int | None] = mapped_column(ForeignKey("instances.id"), index=True)
+    """The newest structure set that came back on its scan."""
+    created_at: Mapped[datetime] = mapped_column(default=now, index=True)
     matched_at: Mapped[datetime | None]
     """When it got its plan."""
+    finished_at: Mapped[datetime | None]
+    decided_at: Mapped[datetime | None]
 
+    patient: Mapped[Patient] = relationship()
+    returned: Mapped[Instance | None] = relationship()
+    result: Mapped["Result | None"] = relationship()
+    decisions: Mapped[list["Decision"]] = relationship(order_by="Decision.id")
+    alerts: Mapped[list["Alert"]] = relationship(order_by="Alert.id")
     series: Mapped[Series] = relationship()
     plan: Mapped[Plan | None] = relationship()
     structures: Mapped[list["StructureResult"]] = relationship(order_by="StructureResult.id")
     exports: Mapped[list["Export"]] = relationship(back_populates="case", order_by="Export.id")
+
+    @property
+    def report(self) -> dict[str, Any] | None:
+        return self.result.report if self.result else None
+
+    @property
+    def final_file(self) -> str | None:
+        """The structure set that is, or will be, sent."""
+        return self.released_file or self.rtstruct_file
+
+    @property
+    def final_exports(self) -> list["Export"]:
+        return [export for export in self.exports if export.file == self.final_file]
+
+
+class Result(Base):
+    """The bulky part of a case, kept apart so that the queue scans narrow rows."""
+
+    __tablename__ = "results"
+
+    case_id: Mapped[int] = mapped_column(ForeignKey("cases.id"), unique=True)
+    view: Mapped[ViewState] = mapped_column(default=ViewState.NONE)
+    motion_file: Mapped[str | None]
+    """What the view will be made from, until it is."""
+    parts: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    """The view's files, by name."""
+    alternatives: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    """The ROI names that the `deform` and the `rigid` set have."""
+    report: Mapped[dict[str, Any]]
 
 
 class StructureResult(Base):
@@ -239,6 +329,53 @@ class StructureResult(Base):
     dice_lower_bound: Mapped[float | None]
     volume_cc: Mapped[float | None]
     flagged: Mapped[bool]
+    threshold: Mapped[float | None]
+    true_dice: Mapped[float | None]
+    """Against the contour that came back from the planning system."""
+    edited: Mapped[bool] = mapped_column(default=False)
+    """Whether that contour differs from the one that we sent."""
+
+
+class Decision(Base):
+    """A reviewer's verdict. The database refuses to change or delete one."""
+
+    __tablename__ = "decisions"
+
+    case_id: Mapped[int] = mapped_column(ForeignKey("cases.id"), index=True)
+    revision: Mapped[int]
+    verdict: Mapped[str]
+    by: Mapped[str]
+    at: Mapped[datetime] = mapped_column(default=now)
+    choices: Mapped[dict[str, Any]]
+    """By structure, where it is not the result."""
+    comment: Mapped[str]
+    level: Mapped[int | None]
+    file: Mapped[str | None]
+
+
+class ExpectedChange(Base):
+    """A structure's change in volume that a reviewer accepted for the rest of a plan's course."""
+
+    __tablename__ = "expected_changes"
+
+    structure_set_id: Mapped[int] = mapped_column(ForeignKey("instances.id"), index=True)
+    case_id: Mapped[int] = mapped_column(ForeignKey("cases.id"))
+    structure: Mapped[str]
+    volume_change: Mapped[float]
+    by: Mapped[str]
+    at: Mapped[datetime] = mapped_column(default=now)
+    withdrawn: Mapped[bool] = mapped_column(default=False)
+
+
+class Alert(Base):
+    """One time that a case came to need a person. Only its newest counts."""
+
+    __tablename__ = "alerts"
+
+    case_id: Mapped[int] = mapped_column(ForeignKey("cases.id"), index=True)
+    due_at: Mapped[datetime | None] = mapped_column(index=True)
+    times: Mapped[int] = mapped_column(default=0)
+    opened: Mapped[bool] = mapped_column(default=False)
 
 
 class Export(Base):
@@ -248,9 +385,13 @@ class Export(Base):
     destination: Mapped[str]
     """Its name in the settings, which say at each attempt where and how to send."""
     address: Mapped[str]
+    file: Mapped[str]
+    """The structure set. One that a reviewer releases gets exports of its own."""
+    failing: Mapped[bool] = mapped_column(default=False)
+    """Whether its last attempt failed."""
     delivered: Mapped[bool] = mapped_column(default=False)
     """Whether it was ever sent, whatever became of a resend."""
-    state: Mapped[ExportState] = mapped_column(default=ExportState.PENDING)
+    state: Mapped[ExportState] = mapped_column(default=ExportState.PENDING, index=True)
     remark: Mapped[str | None]
     """The last error, the destination's warning, or why it is not sent."""
 
@@ -274,12 +415,47 @@ class Job(Base):
 
 
 class AuditEvent(Base):
+    """The database refuses to change or delete one."""
+
     __tablename__ = "audit_events"
 
     at: Mapped[datetime] = mapped_column(default=now)
     event: Mapped[str] = mapped_column(index=True)
     case_id: Mapped[int | None] = mapped_column(ForeignKey("cases.id"), index=True)
     detail: Mapped[dict[str, Any]] = mapped_column(default=dict)
+
+
+class User(Base):
+    __tablename__ = "users"
+
+    name: Mapped[str] = mapped_column(unique=True)
+    role: Mapped[Role]
+    password_hash: Mapped[str | None]
+    disabled: Mapped[bool] = mapped_column(default=False)
+
+
+class Credential(Base):
+    """A session, an API token or a one-time login. Only its SHA-256 is kept."""
+
+    __tablename__ = "credentials"
+
+    user_id: Mapped[int] = mapped_column(ForeignKey("users.id"), index=True)
+    kind: Mapped[CredentialKind]
+    digest: Mapped[str] = mapped_column(unique=True)
+    label: Mapped[str]
+    expires_at: Mapped[datetime]
+
+    user: Mapped[User] = relationship()
+
+
+class LoginAttempt(Base):
+    """A recent try at a password that has not succeeded."""
+
+    __tablename__ = "login_attempts"
+
+    name_digest: Mapped[str]
+    address: Mapped[str]
+    at: Mapped[datetime] = mapped_column(default=now)
 
 
 class Heartbeat(Base):

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
+from statistics import fmean
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -10,6 +11,7 @@ from sqlalchemy.orm import Session
 from couchside.report import Report
 from couchside.settings import Settings
 from db.models import (
+    Alert,
     AuditEvent,
     Case,
     CaseState,
@@ -19,6 +21,7 @@ from db.models import (
     JobKind,
     Plan,
     PlanState,
+    Result,
     Series,
     StructureResult,
     now,
@@ -28,31 +31,60 @@ log = logging.getLogger(__name__)
 
 SHADOW_REMARK = "nothing is sent in shadow mode"
 HELD = frozenset({CaseState.WAITING_FOR_SCAN, CaseState.WAITING_FOR_PLAN})
+RELEASED = frozenset({CaseState.APPROVED, CaseState.RELEASED_FOR_EDITING})
+NEEDS_PERSON = frozenset({*HELD, CaseState.NEEDS_REVIEW, CaseState.FAILED})
+_GRACE_SECONDS = 20  # what a held case lacks is often on its way
 _NEXT = {
     CaseState.WAITING_FOR_SCAN: {*HELD, CaseState.QUEUED, CaseState.FAILED},
     CaseState.WAITING_FOR_PLAN: {*HELD, CaseState.QUEUED, CaseState.FAILED},
     CaseState.QUEUED: {CaseState.RUNNING},
     CaseState.RUNNING: {CaseState.QUEUED, CaseState.PASSED, CaseState.NEEDS_REVIEW, CaseState.FAILED},
     CaseState.FAILED: {CaseState.WAITING_FOR_PLAN},
+    CaseState.NEEDS_REVIEW: {*RELEASED, CaseState.REJECTED},
+    CaseState.PASSED: {CaseState.REJECTED},
+    CaseState.APPROVED: {CaseState.REJECTED},
+    CaseState.RELEASED_FOR_EDITING: {CaseState.REJECTED},
+    CaseState.REJECTED: {*RELEASED},
 }
+
+
+def can_move(case: Case, state: CaseState) -> bool:
+    return state is CaseState.SUPERSEDED or state in _NEXT.get(case.state, ())
+
+
+def call_for_a_person(session: Session, case: Case) -> None:
+    if not case.historic:
+        session.add(Alert(case_id=case.id, due_at=now(_GRACE_SECONDS * (case.state in HELD))))
 
 
 def move_case(session: Session, case: Case, state: CaseState, reasons: Sequence[str] = ()) -> None:
     """Change a locked case's state. Any case can be superseded; other moves follow `_NEXT`."""
     if (case.state, case.reasons) == (state, list(reasons)):
         return
-    if state is not CaseState.SUPERSEDED and state not in _NEXT.get(case.state, ()):
+    if not can_move(case, state):
         raise ValueError(f"a case cannot go from {case.state} to {state}")
-    case.state, case.reasons = state, list(reasons)
+    is_news = state is not case.state or not case.reasons or case.dismissed
+    case.state, case.reasons, case.dismissed = state, list(reasons), False
+    case.revision += 1
+    if is_news and state in NEEDS_PERSON:
+        call_for_a_person(session, case)
     session.add(AuditEvent(event=f"case_{state}", case_id=case.id, detail={"reasons": case.reasons}))
     log.info("case %d: %s", case.id, state)
 
 
 def open_case(session: Session, series: Series) -> Case:
     case = Case(series=series, slices=series.slices, state=CaseState.WAITING_FOR_SCAN, reasons=[])
+    case.patient_id, case.machine = series.patient_id, series.sender
     session.add(case)
     session.flush()
     return case
+
+
+def mark_planless(session: Session, case: Case, planless: bool) -> None:
+    """Move a case that has no plan yet to the quiet list, or back."""
+    if case.planless and not planless:
+        call_for_a_person(session, case)
+    case.planless = planless
 
 
 def queue_case(session: Session, case: Case, plan: Plan, historic: bool) -> None:
@@ -64,8 +96,17 @@ def queue_case(session: Session, case: Case, plan: Plan, historic: bool) -> None
 def finish_case(session: Session, case: Case, report: Report, settings: Settings) -> None:
     """Record the report and the exports of a case whose files are set."""
     move_case(session, case, CaseState(report.status), report.reasons)
-    case.report = json.loads(report.to_json())
-    copied = ("role", "rule", "predicted_dice", "dice_lower_bound", "volume_cc", "flagged")
+    case.result = Result(report=json.loads(report.to_json()))
+    case.flagged, case.finished_at = bool(report.reasons), now()
+    scored = [
+        (entry.dice_lower_bound, name, entry.predicted_dice or 0)
+        for name, entry in report.structures.items()
+        if entry.role in ("organ", "target") and entry.dice_lower_bound is not None
+    ]
+    if scored:
+        case.lowest_bound, case.lowest_structure, _ = min(scored)
+        case.mean_dice = fmean(dice for *_, dice in scored)
+    copied = ("role", "rule", "predicted_dice", "dice_lower_bound", "threshold", "volume_cc", "flagged")
     case.structures = [
         StructureResult(name=name, **{key: getattr(entry, key) for key in copied})
         for name, entry in report.structures.items()
@@ -79,11 +120,11 @@ def create_exports(session: Session, case: Case, settings: Settings) -> None:
     While the case needs review, a destination that holds flagged cases gets none. So call this
     again once it has left that state.
     """
-    done = {export.destination for export in case.exports}
+    done = {export.destination for export in case.final_exports}
     for name, destination in settings.routes(case.series.sender).items():
         if name in done or (case.state is CaseState.NEEDS_REVIEW and destination.flagged == "hold"):
             continue
-        export = Export(case=case, destination=name, address=destination.address)
+        export = Export(case=case, destination=name, address=destination.address, file=case.final_file)
         session.add(export)
         session.flush()
         if destination.shadow:
@@ -96,27 +137,43 @@ def create_exports(session: Session, case: Case, settings: Settings) -> None:
 
 
 def start_export(session: Session, export: Export) -> None:
+    export.failing = False
     move_export(session, export, ExportState.PENDING)
     session.add(Job(kind=JobKind.EXPORT, subject_id=export.id))
 
 
 def supersede_case(session: Session, case: Case, cause: str) -> None:
-    """Withdraw a case. What was sent cannot be recalled, so that raises an alert."""
     move_case(session, case, CaseState.SUPERSEDED, [cause])
-    exports = select(Export).filter_by(case_id=case.id).with_for_update(key_share=True)
-    for export in session.scalars(exports.execution_options(populate_existing=True)):
-        if export.delivered or export.state is ExportState.SENDING:
-            alert = f"{cause} The earlier contours went to {export.address}: do not use them."
-            session.add(AuditEvent(event="alert", case_id=case.id, detail={"cause": alert}))
-            log.warning("case %d: superseded after it was sent", case.id)
-        if export.state is not ExportState.SENT:
+    withdraw_exports(session, case, cause)
+
+
+def lock_exports(session: Session, case: Case) -> list[Export]:
+    exports = select(Export).filter_by(case_id=case.id).order_by(Export.id).with_for_update(key_share=True)
+    return list(session.scalars(exports.execution_options(populate_existing=True)))
+
+
+def may_have_left(export: Export) -> bool:
+    return export.delivered or export.state is ExportState.SENDING
+
+
+def withdraw_exports(session: Session, case: Case, cause: str | None) -> None:
+    """Cancel a locked case's exports. What was sent cannot be recalled, so a cause raises an alert."""
+    exports = lock_exports(session, case)
+    if cause and (reached := sorted({export.address for export in exports if may_have_left(export)})):
+        alert = f"{cause} The earlier contours went to {', '.join(reached)}: do not use them."
+        session.add(AuditEvent(event="alert", case_id=case.id, detail={"cause": alert}))
+        log.warning("case %d: %s after it was sent", case.id, case.state)
+    for export in exports:
+        export.delivered = may_have_left(export)
+        if export.state not in (ExportState.SENT, ExportState.CANCELLED):
             move_export(session, export, ExportState.CANCELLED)
 
 
 def move_export(session: Session, export: Export, state: ExportState, remark: str | None = None) -> None:
     export.state, export.remark = state, remark
     export.delivered |= state is ExportState.SENT
-    detail = {"destination": export.address, "remark": remark}
+    export.failing &= state in (ExportState.PENDING, ExportState.SENDING, ExportState.FAILED)
+    detail = {"destination": export.address, "remark": remark, "file": export.file}
     session.add(AuditEvent(event=f"export_{state}", case_id=export.case_id, detail=detail))
     log.info("case %d: export %s%s", export.case_id, state, f" ({remark})" if remark else "")
 

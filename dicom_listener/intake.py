@@ -15,7 +15,7 @@ from couchside.dicom.inputs import belongs_to, plan_reasons
 from couchside.dicom.objects import Header, Kind
 from couchside.errors import InputError
 from couchside.settings import Settings
-from db import transitions
+from db import corrections, same_day, transitions
 from db.arrivals import lock_patients
 from db.choices import choices
 from db.database import Database
@@ -135,9 +135,17 @@ class _Look:
             [header for series, header in self.series.items() if series.role is SeriesRole.UNKNOWN],
             choices(self.session, self.patient.dicom_id, plans),
         )
+        planned = bool(plans) or any(
+            h.kind is Kind.TREATMENT_PLAN and not h.verification for h in self.objects.values()
+        )
+        cases = []
         for series in self.series:
-            if series.patient_id == self.patient.id and series.role is SeriesRole.CBCT:
-                self._update_case(series, plans, known)
+            own = series.patient_id == self.patient.id and series.role is SeriesRole.CBCT
+            if own and (case := self._update_case(series, plans, known)):
+                cases.append(case)
+                transitions.mark_planless(self.session, case, not planned and case.plan is None)
+                corrections.notice_returned(self.session, case, self.sets)
+        same_day.mark_stale(cases)
         waits = [max(s.quiet_at, now(0.1)) for s in self.series if s.state is SeriesState.RECEIVING]
         self.patient.due_at = min(waits, default=None)
 
@@ -181,7 +189,7 @@ class _Look:
             transitions.move_plan(session, plan, PlanState.UNUSABLE, [str(error)])
         return plan
 
-    def _update_case(self, series: Series, plans: dict[int, Plan], known: Known) -> None:
+    def _update_case(self, series: Series, plans: dict[int, Plan], known: Known) -> Case | None:
         session = self.session
         current = select(Case).where(Case.series_id == series.id, Case.state != CaseState.SUPERSEDED)
         case = session.scalar(current.with_for_update(key_share=True))
@@ -189,10 +197,14 @@ class _Look:
             transitions.supersede_case(session, case, cause)
             case = None
         if case is None and series.state is SeriesState.RECEIVING:
-            return
+            return None
         case = case or transitions.open_case(session, series)
-        if case.state not in transitions.HELD:
-            return
+        if case.state in transitions.HELD:
+            self._match(case, plans, known)
+        return case
+
+    def _match(self, case: Case, plans: dict[int, Plan], known: Known) -> None:
+        session, series = self.session, case.series
         case.slices = series.slices
         if series.state is not SeriesState.SEALED:
             state = CaseState.FAILED if series.state is SeriesState.UNUSABLE else CaseState.WAITING_FOR_SCAN

@@ -11,7 +11,7 @@ from couchside.settings import Settings
 from db.heartbeats import Service
 from db.models import JobKind
 
-QUEUES = {JobKind.PREPARE: Service.COMPUTE, JobKind.ADAPT: Service.COMPUTE, JobKind.EXPORT: Service.EXPORT}
+QUEUES = dict.fromkeys(JobKind, Service.COMPUTE) | {JobKind.EXPORT: Service.EXPORT}
 TASK = "couchside.run_job"
 SERVICE_VARIABLE = "COUCHSIDE_WORKER_SERVICE"
 _TIME_LIMIT_SECONDS = 600

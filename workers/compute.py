@@ -1,4 +1,4 @@
-"""The jobs that need torch: prepare a plan, and adapt it to a CBCT."""
+"""The jobs that need torch: prepare a plan, adapt it to a CBCT, and make the view of a result."""
 
 from contextlib import suppress
 from functools import cache
@@ -6,14 +6,14 @@ from pathlib import Path
 
 from sqlalchemy import func, select
 
-from couchside.adaptation import adapt_series
+from couchside.adaptation import adapt_series, write_outcome
 from couchside.bundle import Models, load_models
 from couchside.dicom.inputs import read_cbct, read_plan
 from couchside.dicom.objects import Header
 from couchside.dicom.read_registration import couch_match
-from couchside.dicom.series import loaded
+from couchside.dicom.series import Series, loaded
 from couchside.errors import InputError
-from couchside.pipeline import warm_up
+from couchside.pipeline import Outcome, warm_up
 from couchside.plan import Plan as PreparedPlan
 from couchside.plan import prepare_plan
 from couchside.plan_file import SUFFIX, dump_plan, load_plan
@@ -21,12 +21,17 @@ from couchside.report import Options, timed
 from couchside.rulebook import Rulebook, load_rulebook
 from couchside.settings import Settings
 from couchside.tensors import choose_device
-from db import jobs
+from couchside.viewing import make_view
+from db import expected, jobs, views
 from db.database import Database
 from db.files import folder_of
 from db.inputs import read_objects, registration_files, slice_files, slice_headers
 from db.models import Case, Plan
 from db.transitions import finish_case
+from workers.motion_file import dump_motion, load_motion
+
+_latest: dict[str, tuple[PreparedPlan, Series, Outcome]] = {}
+"""The last result by its motion file, since its view is usually the next job."""
 
 
 @cache
@@ -75,6 +80,7 @@ def prepare(settings: Settings, database: Database, lease: jobs.Lease) -> None:
 
 
 def adapt(settings: Settings, database: Database, lease: jobs.Lease) -> None:
+    _latest.clear()
     with database.read() as session:
         case = session.get_one(Case, lease.subject_id)
         assert case.plan and case.plan.series
@@ -85,6 +91,7 @@ def adapt(settings: Settings, database: Database, lease: jobs.Lease) -> None:
         destinations = settings.routes(case.series.sender).values()
         sent = select(func.count()).where(Case.series_id == case.series_id, Case.exports.any())
         revision = session.scalars(sent).one() + 1
+        accepted = expected.standing(session, case.plan.structure_set_id)
     models, _ = warm(settings)
     seconds: dict[str, float] = {}
     plan = _prepared(database, plan_id, settings, seconds)
@@ -93,13 +100,37 @@ def adapt(settings: Settings, database: Database, lease: jobs.Lease) -> None:
         matches = (loaded(source) for source, _ in read_objects(database, registrations))
         start = couch_match(matches, cbct.headers[0], plan_slices[0])
     result = adapt_series(plan, plan_slices, cbct, models, Options(), seconds, reasons, revision, start=start)
+    if expected.excuse(result.report, accepted):  # the label and the descriptions must follow
+        result = write_outcome(plan, plan_slices, cbct, result.outcome, revision)
     outputs = (
         result.rtstruct,
         result.rigid_reg() if any(each.rigid_reg for each in destinations) else None,
         result.deformable_reg() if any(each.deformable_reg for each in destinations) else None,
     )
     stored = [database.files.put(folder_of(files[0]), data) if data else None for data in outputs]
+    motion = database.files.put(folder_of(files[0]), dump_motion(result.outcome), f".motion{lease.job_id}")
     with database.write() as session:
         if isinstance(wanted := jobs.finish(session, lease), Case):
             wanted.rtstruct_file, wanted.rigid_reg_file, wanted.deformable_reg_file = stored
             finish_case(session, wanted, result.report, settings)
+            assert wanted.result
+            wanted.result.motion_file = motion
+            views.queue_view(session, wanted, urgent=wanted.flagged and not wanted.historic)
+            _latest[motion] = plan, cbct, result.outcome
+
+
+def view(settings: Settings, database: Database, lease: jobs.Lease) -> None:
+    with database.read() as session:
+        case = session.get_one(Case, lease.subject_id)
+        assert case.plan_id and case.result and case.result.motion_file
+        plan_id, motion, report = case.plan_id, case.result.motion_file, case.result.report
+        files = slice_files(session, case.series, case.slices)
+    if not (inputs := _latest.pop(motion, None)):
+        plan, cbct = _prepared(database, plan_id, settings, {}), read_cbct(read_objects(database, files))
+        inputs = plan, cbct, load_motion(database.files.get(motion), report, plan, cbct.volume)
+    stored = views.store_view(database.files, folder_of(motion), make_view(*inputs))
+    with database.write() as session:
+        if not isinstance(wanted := jobs.finish(session, lease), Case):
+            return
+        views.finish_view(wanted, stored)
+    database.files.remove(motion)

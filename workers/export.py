@@ -38,7 +38,9 @@ def send(
     return warning
 
 
-def _deliver(settings: Settings, database: Database, case: Case, destination: Destination) -> str | None:
+def _deliver(
+    settings: Settings, database: Database, case: Case, structures: str, destination: Destination
+) -> str | None:
     """Send the contours first: a destination that takes no registrations must still get them."""
 
     def store(data: bytes) -> str | None:
@@ -46,7 +48,7 @@ def _deliver(settings: Settings, database: Database, case: Case, destination: De
             [data], settings.ae_title, Address.parse(destination.address), settings.tls_towards(destination)
         )
 
-    rtstruct = database.files.get(str(case.rtstruct_file))
+    rtstruct = database.files.get(structures)
     remarks = [store(with_keyholes(rtstruct) if destination.holes == "keyhole" else rtstruct)]
     for kind, wanted, file in (
         ("rigid", destination.rigid_reg, case.rigid_reg_file),
@@ -72,10 +74,12 @@ def export(settings: Settings, database: Database, lease: jobs.Lease) -> None:
     remark: str | None
     if destination.shadow:
         state, remark = ExportState.SHADOW, SHADOW_REMARK
+    elif row.state is not ExportState.SENDING:  # withdrawn since it was claimed
+        state, remark = row.state, None
     elif case.state is CaseState.NEEDS_REVIEW and destination.flagged == "hold":
         state, remark = ExportState.HELD, "the destination is now set to hold flagged cases"
     else:
-        state, remark = ExportState.SENT, _deliver(settings, database, case, destination)
+        state, remark = ExportState.SENT, _deliver(settings, database, case, row.file, destination)
     with database.write() as session:
         if isinstance(wanted := jobs.finish(session, lease), Export):
             move_export(session, wanted, state, remark)

@@ -1,4 +1,4 @@
-"""Publish the jobs that are due, again if a message may be lost, and take back expired leases."""
+"""Publish the jobs that are due, again if a message may be lost, take back expired leases, and alert."""
 
 import threading
 from functools import partial
@@ -12,6 +12,7 @@ from db import jobs
 from db.database import Database
 from db.heartbeats import Service, announce, repeat
 from db.models import JobState
+from workers.alerts import send_alerts
 from workers.app import QUEUES, TASK, make_app
 
 
@@ -36,4 +37,8 @@ def run_reconciler(settings: Settings, stop: threading.Event) -> None:
         except OperationalError as error:
             raise InputError(f"cannot reach the broker: {error}") from None
     announce(database, Service.RECONCILER)
+    # In a thread of its own, so that a slow webhook delays no job.
+    threading.Thread(
+        target=repeat, args=(partial(send_alerts, settings, database), 0.5, stop), daemon=True
+    ).start()
     repeat(partial(reconcile, app, database, settings.lease_seconds), 0.04, stop)

@@ -19,6 +19,7 @@ from db.heartbeats import Service, announce, repeat
 from db.models import JobKind
 from workers.app import SERVICE_VARIABLE, TASK
 from workers.calling import PeerError
+from workers.compare import compare
 from workers.export import export
 
 log = logging.getLogger(__name__)
@@ -72,10 +73,17 @@ def perform(settings: Settings, database: Database, job_id: int) -> None:
     try:
         if lease.kind is JobKind.EXPORT:
             export(settings, database, lease)
+        elif lease.kind is JobKind.COMPARE:
+            compare(settings, database, lease)
         else:
             from workers import compute
 
-            (compute.prepare if lease.kind is JobKind.PREPARE else compute.adapt)(settings, database, lease)
+            work = {
+                JobKind.PREPARE: compute.prepare,
+                JobKind.ADAPT: compute.adapt,
+                JobKind.VIEW: compute.view,
+            }
+            work[lease.kind](settings, database, lease)
     except Exception as error:
         explained = isinstance(error, CouchsideError | PeerError)
         if not explained:

@@ -1,0 +1,125 @@
+"""Read and recombine the structure sets that we wrote. Knowing their encoding makes that quick."""
+
+import io
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+import numpy as np
+import pydicom
+from pydicom import Dataset, uid
+
+from couchside.dicom.elements import CONTOUR_DATA, CONTOUR_TYPE, text
+from couchside.dicom.write_structures import set_contours
+from couchside.dicom.writing import encode, item, new_object
+from couchside.geometry import Array
+
+_TAG_AND_LENGTH = struct.Struct("<HHI")
+_CONTOUR_SEQUENCE = 0x30060040
+_MAX_TEXT_BYTES = 1000
+
+
+class Drawing(NamedTuple):
+    name: str
+    colour: list[int]
+    loops: list[int]
+    """How many of `xyz` each loop has. The single points follow."""
+    xyz: Array
+
+
+class Pick(NamedTuple):
+    name: str
+    source: str
+    description: str | None
+    """None keeps the source's."""
+
+
+def _read(rtstruct: bytes) -> Dataset:
+    return pydicom.dcmread(io.BytesIO(rtstruct))
+
+
+def _rois(dataset: Dataset) -> dict[str, tuple[Dataset, Dataset, Dataset]]:
+    sequences = dataset.StructureSetROISequence, dataset.ROIContourSequence, dataset.RTROIObservationsSequence
+    return {text(parts[0], "ROIName"): parts for parts in zip(*sequences, strict=True)}
+
+
+def _encoded_contours(drawing: Dataset) -> bytes:
+    element = drawing.get_item(_CONTOUR_SEQUENCE, keep_deferred=True)
+    return element.value or b"" if element else b""
+
+
+def _elements(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Split items or elements of defined length in implicit VR little endian."""
+    at = 0
+    while at < len(data):
+        group, element, length = _TAG_AND_LENGTH.unpack_from(data, at)
+        at += _TAG_AND_LENGTH.size + length
+        yield group << 16 | element, data[at - length : at]
+
+
+def roi_names(rtstruct: bytes) -> list[str]:
+    return [text(roi, "ROIName") for roi in _read(rtstruct).StructureSetROISequence]
+
+
+def drawings(rtstruct: bytes) -> Iterator[Drawing]:
+    for name, (_, drawing, _) in _rois(_read(rtstruct)).items():
+        contours = [dict(_elements(contour)) for _, contour in _elements(_encoded_contours(drawing))]
+        loops = [c[CONTOUR_DATA].count(b"\\") // 3 + 1 for c in contours if b"POINT" not in c[CONTOUR_TYPE]]
+        xyz = np.fromstring(b"\\".join(contour[CONTOUR_DATA].strip() for contour in contours), sep="\\")
+        yield Drawing(name, list(map(int, drawing.ROIDisplayColor)), loops, xyz.reshape(-1, 3))
+
+
+def _short_text(words: str) -> str:
+    """Return what a value of type ST can hold, in any character set."""
+    data = " ".join("".join(c if c.isprintable() else " " for c in words).split()).encode()
+    return (
+        data.decode()
+        if len(data) <= _MAX_TEXT_BYTES
+        else f"{data[:_MAX_TEXT_BYTES].decode(errors='ignore')}..."
+    )
+
+
+def combine(sets: Mapping[str, bytes], picks: Sequence[Pick], label: str, description: str) -> bytes:
+    """Return a new, unapproved set with each pick's contours byte for byte. All sets must be of one scan."""
+    datasets = {source: _read(data) for source, data in sets.items()}
+    sources = {source: _rois(dataset) for source, dataset in datasets.items()}
+    rois, drawn, observations = [], [], []
+    for number, pick in enumerate(picks, 1):
+        roi, drawing, observation = sources[pick.source][pick.name.strip()]
+        rois.append(
+            item(
+                ROINumber=number,
+                ReferencedFrameOfReferenceUID=roi.ReferencedFrameOfReferenceUID,
+                ROIName=pick.name,
+                ROIDescription=_short_text(pick.description or text(roi, "ROIDescription")),
+                ROIGenerationAlgorithm=roi.ROIGenerationAlgorithm,
+            )
+        )
+        drawn.append(item(ReferencedROINumber=number, ROIDisplayColor=list(drawing.ROIDisplayColor)))
+        if contours := _encoded_contours(drawing):
+            set_contours(drawn[-1], [contours])
+        observation.ObservationNumber = observation.ReferencedROINumber = number
+        observations.append(observation)
+    first, now, description = next(iter(datasets.values())), datetime.now(), _short_text(description)
+    return encode(
+        new_object(
+            first,
+            description + "".join(roi.ROIName + roi.ROIDescription for roi in rois),
+            SOPClassUID=uid.RTStructureSetStorage,
+            SOPInstanceUID=uid.generate_uid(None),
+            SeriesInstanceUID=uid.generate_uid(None),
+            Modality="RTSTRUCT",
+            SeriesDescription=label,
+            OperatorsName="",
+            StructureSetLabel=label,
+            StructureSetDescription=description,
+            StructureSetDate=f"{now:%Y%m%d}",
+            StructureSetTime=f"{now:%H%M%S}",
+            ApprovalStatus="UNAPPROVED",
+            ReferencedFrameOfReferenceSequence=first.ReferencedFrameOfReferenceSequence,
+            StructureSetROISequence=rois,
+            ROIContourSequence=drawn,
+            RTROIObservationsSequence=observations,
+        )
+    )
