@@ -31,7 +31,7 @@ const REMEDIES = {
     label: "Accept as complete",
     body: () => h("p", "The scan is adapted with the slices that have arrived. A slice that comes later replaces the result."),
   },
-  retry: { label: "Retry", body: () => h("p", "The scan is adapted again.") },
+  retry: { label: "Retry", body: (row) => h("p", row.state === "failed" ? "The scan is adapted again." : "The images are made again.") },
   resend: {
     label: "Resend",
     body: (row) => [h("p", "The same contours are sent again."), row.stale_by && confirmation("confirm_stale")],

@@ -3,6 +3,7 @@ import { send } from "../api.js";
 import { ask, confirmation } from "../dialog.js";
 import { button, field, h, put, select } from "../dom.js";
 import { whose } from "../remedies.js";
+import { generalReasons } from "./summary.js";
 
 export const VERDICTS = {
   approve: { key: "a", label: "Approve", act: "Approve and send", tone: "primary", levels: 3 },
@@ -18,7 +19,7 @@ const LEVELS = [
 ];
 
 const namesOf = (structures) => structures.map((each) => each.name).join(", ");
-const isExpected = (structure) => structure.expected && structure.choice !== "leave_out";
+const isExpected = (structure) => structure.expected && structure.choice === "result";
 
 function releaseSummary({ detail, structures, viewer }, verdict) {
   const present = structures.filter((each) => each.exported_as);
@@ -32,6 +33,7 @@ function releaseSummary({ detail, structures, viewer }, verdict) {
       present.filter((each) => each.choice !== "result").map((each) => h("li", h("b", each.name), `: ${each.labels[each.choice].toLowerCase()}`)),
       expected.length > 0 && h("li", `Change in volume accepted for the course: ${namesOf(expected)}`),
     ),
+    generalReasons(detail).map((reason) => h("p.banner.warn", reason)),
     !viewer && h("p.banner.warn", "You have not seen this case's images."),
     viewer && unseen.length > 0 && h("p.banner.warn", `Flagged, and not yet looked at: ${namesOf(unseen)}`),
     detail.sent && h("p.banner.warn", "Contours of this case have already been sent. Those stay in the planning system."),

@@ -15,7 +15,7 @@ function addOutlines(buffer, structures, space, wayOf) {
   for (const { name, colour, start, loops, points } of head.structures) {
     const structure = structures.find((each) => each.name === name);
     const way = structure && wayOf(structure);
-    if (!structure?.ways.includes(way) || structure.outlines[way]) continue;
+    if (!structure?.options.includes(way) || structure.outlines[way]) continue;
     let end = 3 * start;
     const lines = [...loops, ...Array(points).fill(1)].map((count) => numbers.subarray(end, (end += 3 * count)));
     structure.outlines[way] = new Outline(lines, space);
@@ -45,7 +45,7 @@ export async function loadRest(id, layout, viewer) {
     for (const each of state.structures) each.doubts = rows.get(each.name);
   };
   const outlines = async (way) => {
-    if (!state.structures.some((each) => each.ways.includes(way) && !each.outlines[way])) return;
+    if (!state.structures.some((each) => each.options.includes(way) && !each.outlines[way])) return;
     addOutlines(await polygons(id, way), state.structures, space, () => way);
   };
   const volume = async (name) => {

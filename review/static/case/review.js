@@ -5,9 +5,7 @@ const margin = (row) => (row.dice_lower_bound ?? 2) - (row.threshold ?? 0);
 const rank = (row) => (row.flagged ? 0 : !row.exported_as ? 3 : ["organ", "target"].includes(row.role) ? 1 : 2);
 
 function structureOf(row) {
-  // Where the result is itself the deformed or the rigid contour, that is no second option.
-  const ways = row.options.filter((way) => way === row.kept || way !== row.rule);
-  return { ...row, ways, labels: { ...RULES, result: RULES[row.rule] }, choice: row.kept, outlines: {}, doubtful: [] };
+  return { ...row, labels: { ...RULES, result: RULES[row.rule] }, choice: row.kept, outlines: {}, doubtful: [] };
 }
 
 /** One person's look at one revision of a case: the structures, most doubtful first, and the choices. */
@@ -61,8 +59,9 @@ export class Review extends EventTarget {
 
   /** A contour that cannot be seen cannot be chosen. */
   canChoose(way) {
-    const { ways, outlines } = this.selected;
-    return this.editable && ways.includes(way) && (way in outlines || ["result", "leave_out"].includes(way));
+    const { options, outlines } = this.selected;
+    const settled = this.detail.view !== "pending";
+    return this.editable && settled && options.includes(way) && (way in outlines || ["result", "leave_out"].includes(way));
   }
 
   choose(way) {

@@ -5,6 +5,9 @@ import { change, direction, fixed, length, percent, words } from "../format.js";
 export const WAYS = ["result", "deform", "rigid", "leave_out"];
 const HEADINGS = ["", "Structure", "Dice", "Bound", "Limit", "Volume", "Shift"];
 const HINTS = ["", "", "Predicted Dice", "Lower bound on the Dice", "The threshold for the bound", "Change from the plan", "Centroid shift, mm"];
+const LOW_SCORE = "Its Dice may be below the limit";
+
+const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 
 export function structureList(review) {
   const list = h("ul");
@@ -57,19 +60,18 @@ function item(review, structure) {
       figure(fixed(length(structure.shift_mm), 1)),
     ),
     structure.exported_as && choice !== "result" && h("p.chosen", choice === "leave_out" ? "Left out" : `${structure.labels[choice]} contour, which has no score`),
-    structure.reasons.map((reason) => h("p.warn", reason[0].toUpperCase() + reason.slice(1))),
+    structure.reasons.map((reason, i) => h("p.warn", failed[i] === "score" && !selected ? LOW_SCORE : sentence(reason))),
     selected && details(review, structure),
   );
 }
 
 function details(review, structure) {
-  const { name, exported_as: sentAs, ways, doubtful } = structure;
+  const { name, exported_as: sentAs, options, doubtful } = structure;
   const facts = [
     `${words(structure.role)}, ${structure.labels.result.toLowerCase()}`,
     structure.volume_cc != null && `${fixed(structure.volume_cc, 1)} cc (plan ${fixed(structure.plan_volume_cc, 1)})`,
     structure.partial && `${percent(Math.floor(100 * structure.seen) / 100)} in view`,
     sentAs && sentAs !== name && `sent as ${sentAs}`,
-    structure.shift_mm && `shift ${direction(structure.shift_mm)} mm`,
     ...structure.notes,
   ];
   const slice = (point, i) => {
@@ -86,11 +88,12 @@ function details(review, structure) {
   const onchange = ({ target }) => (structure.expected = target.checked);
   return h(
     "div.details",
-    h("p", facts.filter(Boolean).join(" · ")),
+    h("p", facts.filter(Boolean).join(" · "), structure.shift_mm && [h("br"), `Shift in mm: ${direction(structure.shift_mm)}`]),
     doubtful.length > 0 && h("div.bar", "Doubtful slices", h("div.segments", doubtful.map(slice)), h("kbd", "D")),
-    review.editable && sentAs && h("div.segments.options", WAYS.filter((way) => ways.includes(way)).map(option)),
+    review.editable && sentAs && h("div.segments.options", options.map(option)),
     review.editable &&
       structure.can_expect &&
-      h("label.choice", h("input", { type: "checkbox", checked: structure.expected, onchange }), `Expect ${change(structure.volume_change)} for the course; flag again if it grows`),
+      structure.choice === "result" &&
+      h("label.choice", h("input", { type: "checkbox", checked: structure.expected, onchange }), `Expect ${change(structure.volume_change)} for the course; flag a larger change`),
   );
 }

@@ -22,11 +22,16 @@ export const heading = (detail, reload) => [
   detail.structures.length > 0 && h("a.button", { href: `/api/cases/${detail.id}/report`, target: "_blank" }, "Report"),
 ];
 
+/** The reasons that are about no one structure. */
+export function generalReasons({ structures, reasons }) {
+  const own = new Set(structures.flatMap((each) => each.reasons.map((reason) => `${each.name}: ${reason}.`)));
+  return reasons.filter((reason) => !own.has(reason));
+}
+
 export function banners(detail) {
   const last = detail.decisions.at(-1);
   const banner = (tone, ...content) => h(`p.banner.${tone}`, content);
-  const own = new Set(detail.structures.flatMap(({ name, reasons }) => reasons.map((reason) => `${name}: ${reason}.`)));
-  const general = detail.reasons.filter((reason) => !own.has(reason));
+  const general = generalReasons(detail);
   return [
     detail.state === "superseded" && banner("bad", "This result has been replaced. ", caseLink(detail.replaced_by)),
     detail.stale_by && banner("warn", "Stale: this patient was scanned again later that day. ", caseLink(detail.stale_by)),

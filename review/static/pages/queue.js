@@ -84,12 +84,12 @@ const columns = (list, refresh) => [
   ["Patient", ({ id, patient }) => [link(`#/cases/${id}`, h("b", personName(patient.name))), h("small", patient.dicom_id)], "who"],
   ["Machine", (row) => [row.machine, h("small", stamp(row.scanned))], "tight"],
   ["State", (row) => h("div.stack", caseBadges(row)), "tight"],
-  ["Lowest Dice bound", (row) => [h("b", fixed(row.lowest_bound)), h("small", row.lowest_structure)]],
+  [h("span", { title: "The lowest bound on the Dice of an organ or target" }, "Lowest score"), (row) => [h("b", fixed(row.lowest_bound)), h("small", row.lowest_structure)]],
   ["Reason", reasons, "wide"],
   ["", (row) => h("div.buttons", row.remedies.includes("review") && review(row), remedyButtons(row, refresh)), "tight"],
 ];
 
-const urgency = (row) => row.urgency === "now" && h("small.warn", row.opened ? "Now, opened" : "Now, not opened");
+const urgency = (row) => row.urgency === "now" && h("small.warn", row.opened ? "Urgent, opened" : "Urgent, unseen");
 const review = (row) => h("a.button.primary", { href: `#/cases/${row.id}` }, may("reviewer") ? "Review" : "View");
 
 function reasons({ reasons: all }) {

@@ -33,7 +33,7 @@ function outlineKeys({ selected, compare, bare }) {
   if (!selected || !compare) return null;
   return Object.keys(selected.outlines).map((way) =>
     way === selected.choice
-      ? stroke(selected.colour, 2.5, [], `${selected.labels[way]} (chosen)`)
+      ? stroke(selected.colour, 3, [], `${selected.labels[way]} (chosen)`)
       : stroke("#fff", 1.25, DASHES[way], selected.labels[way]),
   );
 }

@@ -15,7 +15,7 @@ export function paintOverlays(pane, state) {
   if (state.bare) return;
   const pathOf = (outline) => outline?.path(pane.plane, pane.position);
   for (const each of structures) {
-    if (each !== selected && !each.hidden) pane.stroke(pathOf(each.outlines[each.choice]), each.colour, 1);
+    if (each !== selected && !each.hidden) pane.stroke(pathOf(each.outlines[each.choice]), each.colour, 1.4);
   }
   if (!selected || selected.hidden) return;
   for (const [way, outline] of Object.entries(selected.outlines)) {
@@ -25,7 +25,7 @@ export function paintOverlays(pane, state) {
   // The predictor has seen the result's contour only.
   const doubts = overlay === "doubt" && selected.choice === "result" && selected.doubts;
   if (doubts && chosen) paintDoubts(pane, chosen, doubts);
-  else pane.stroke(pathOf(chosen), selected.colour, 2.5);
+  else pane.stroke(pathOf(chosen), selected.colour, 3);
 }
 
 /** Arrows end where tissue is today, and start where the rigidly aligned plan had it. */

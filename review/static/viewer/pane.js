@@ -7,7 +7,8 @@ const RULERS_MM = [100, 50, 20, 10, 5, 2, 1];
 
 /** One plane. Its canvas is painted in mm; the crosshair and labels are elements, which move for free. */
 export class Pane {
-  pointer = null;
+  /** Where the mouse is, in pixels. */
+  mouse = null;
   stale = true;
 
   constructor(name, space, state) {
@@ -22,6 +23,10 @@ export class Pane {
 
   get position() {
     return this.state.cursor[this.plane.normal];
+  }
+
+  get pointer() {
+    return this.mouse && this.pointAt(...this.mouse);
   }
 
   /** Pixels per mm. */
@@ -100,7 +105,7 @@ export class Pane {
       tilt >= 0.5 && `tilted ${tilt.toFixed(1)}°`,
     ];
     this.caption.textContent = parts.filter(Boolean).join(" · ");
-    const mm = RULERS_MM.find((length) => length * scale < this.width / 5) ?? 1;
+    const mm = RULERS_MM.find((length) => length * scale < this.width / 4) ?? 1;
     this.ruler.textContent = `${mm} mm`;
     this.ruler.style.width = `${mm * scale}px`;
   }

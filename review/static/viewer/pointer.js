@@ -5,10 +5,11 @@ const NOTCH_PIXELS = 40;
 
 export function followPointer(viewer, pane) {
   const { canvas } = pane;
-  const pointOf = (event) => {
+  const pixelOf = (event) => {
     const box = canvas.getBoundingClientRect();
-    return pane.pointAt(event.clientX - box.left, event.clientY - box.top);
+    return [event.clientX - box.left, event.clientY - box.top];
   };
+  const pointOf = (event) => pane.pointAt(...pixelOf(event));
   let [drag, rolled] = [null, 0];
 
   function startDrag(event) {
@@ -32,7 +33,6 @@ export function followPointer(viewer, pane) {
     if (Math.abs(rolled) < NOTCH_PIXELS) return;
     viewer.scroll(pane, -Math.sign(rolled));
     rolled = 0;
-    viewer.hover(pane, pointOf(event));
   }
 
   canvas.addEventListener("pointerdown", (event) => {
@@ -43,7 +43,7 @@ export function followPointer(viewer, pane) {
   });
   canvas.addEventListener("pointermove", (event) => {
     drag?.(event);
-    viewer.hover(pane, pointOf(event));
+    viewer.hover(pane, pixelOf(event));
   });
   canvas.addEventListener("lostpointercapture", () => (drag = null));
   canvas.addEventListener("pointerleave", () => viewer.hover(pane, null));

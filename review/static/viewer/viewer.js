@@ -90,9 +90,9 @@ export class Viewer extends EventTarget {
     this.moveTo(point);
   }
 
-  hover(pane, point) {
-    pane.pointer = point;
-    this.active = point ? pane : (this.large ?? this.panes[0]);
+  hover(pane, mouse) {
+    pane.mouse = mouse;
+    this.active = mouse ? pane : (this.large ?? this.panes[0]);
     pane.stale ||= this.state.fusion === "spyglass";
     this.#drawSoon();
   }
