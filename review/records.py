@@ -38,6 +38,7 @@ _FIGURES = (
     *("role", "rule", "predicted_dice", "dice_lower_bound", "threshold", "volume_cc", "plan_volume_cc"),
     *("volume_change", "seen", "flagged"),
 )
+_MEASURED = ("predicted_dice", "dice_lower_bound", "volume_cc", "volume_change", "shift_mm")
 _STRUCTURE_COLUMNS = (
     *(
         "structure",
@@ -112,15 +113,10 @@ def _case_lines(case: Case) -> Iterator[list[Any]]:
     entries = case.report["structures"] if case.report else {}
     true_dice = {row.name: row.true_dice for row in case.structures} if case.returned_id else {}
     for name, entry in entries.items():
+        if (kept := views.kept(case, name)) != "result":  # the figures are not that contour's
+            entry = entry | dict.fromkeys(_MEASURED)
         figures = [*(entry[key] for key in _FIGURES), *(entry["shift_mm"] or [None] * 3), true_dice.get(name)]
-        yield [
-            *start,
-            name,
-            views.kept(case, name),
-            *figures,
-            "; ".join(entry["reasons"]),
-            " ".join(case.reasons),
-        ]
+        yield [*start, name, kept, *figures, "; ".join(entry["reasons"]), " ".join(case.reasons)]
     if not entries:
         yield [*start, *[None] * (len(_STRUCTURE_COLUMNS) + 1), " ".join(case.reasons)]
 

@@ -16,6 +16,7 @@ from couchside.simulation.phantom import make_phantom
 from db.database import Database
 from tests import servers
 from tests.clinic import Clinic
+from tests.desk import Desk
 from tests.helpers import CPU, SHARED, program
 
 hypothesis_settings.register_profile(
@@ -110,6 +111,11 @@ def database(settings):
 def clinic(settings, database):
     with Clinic(settings, database) as clinic:
         yield clinic
+
+
+@pytest.fixture
+def desk(clinic):
+    return Desk(clinic)
 
 
 @pytest.fixture(scope="session")

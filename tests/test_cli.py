@@ -1,18 +1,21 @@
 import json
 import os
 import re
+import shlex
+import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 from matplotlib.image import imread
 
 from benchmarks.scoring import score_case
 from cli import tables
 from couchside.simulation.course import save_files
-from tests.helpers import dataset_of, edited
+from tests.helpers import dataset_of, edited, wait_for
 from tests.servers import free_port
 
 
@@ -94,14 +97,34 @@ def test_serve_stops_and_names_a_port_in_use(tmp_path):
     assert result.returncode == 1 and "cannot listen for DICOM" in result.stderr
 
 
-def test_demo_sends_one_case_holds_the_other_and_draws_both(tmp_path):
+def test_demo_sends_one_case_draws_both_and_holds_the_other_for_review(tmp_path):
     clinics = {"COUCHSIDE_DATABASE_URL": f"sqlite:///{tmp_path}/clinic.db"}
-    result = couchside("demo", cwd=tmp_path, env=os.environ | clinics)
+    result = couchside("demo", cwd=tmp_path, env=os.environ | clinics, stdin=subprocess.DEVNULL)
     assert result.returncode == 0, result.stderr
     assert re.findall(r"Status: (\w+)", result.stdout) == ["passed", "needs_review"]
     picture = imread(tmp_path / "couchside-demo" / "contours.png")[..., :3]
     assert (picture.max(2) - picture.min(2) > 0.4).mean() > 0.005
     assert not (tmp_path / "clinic.db").exists()
+
+    command = shlex.split(result.stdout.split("run: ")[-1])
+    headless = {key: value for key, value in os.environ.items() if "DISPLAY" not in key}
+    with subprocess.Popen(command, cwd=tmp_path, env=headless, stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            page, token = (
+                next(line for line in demo.stdout if "token=" in line).strip().split("/#/login?token=")
+            )
+            with httpx.Client(base_url=f"{page}/api", trust_env=False, timeout=60) as browser:
+                csrf = browser.post("/login", json={"token": token}).json()["csrf"]
+                (case,) = browser.get("/cases").json()["cases"]
+                wait_for(lambda: browser.get("/cases/2").json()["view"] == "ready")
+                verdict = {"revision": case["revision"], "verdict": "edit"}
+                assert browser.post(
+                    "/cases/2/decision", json=verdict, headers={"X-CSRF-Token": csrf}
+                ).is_success
+            wait_for((tmp_path / "couchside-demo" / "RS-released-1.dcm").exists)
+        finally:
+            demo.send_signal(signal.SIGINT)
+    assert demo.returncode == 0
 
 
 def test_tables_show_markup_and_control_codes_as_text(capsys):

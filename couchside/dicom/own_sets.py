@@ -13,6 +13,7 @@ from pydicom import Dataset, uid
 from couchside.dicom.elements import CONTOUR_DATA, CONTOUR_TYPE, text
 from couchside.dicom.write_structures import set_contours
 from couchside.dicom.writing import encode, item, new_object
+from couchside.errors import InputError
 from couchside.geometry import Array
 
 _TAG_AND_LENGTH = struct.Struct("<HHI")
@@ -41,7 +42,10 @@ def _read(rtstruct: bytes) -> Dataset:
 
 def _rois(dataset: Dataset) -> dict[str, tuple[Dataset, Dataset, Dataset]]:
     sequences = dataset.StructureSetROISequence, dataset.ROIContourSequence, dataset.RTROIObservationsSequence
-    return {text(parts[0], "ROIName"): parts for parts in zip(*sequences, strict=True)}
+    rois = {text(parts[0], "ROIName"): parts for parts in zip(*sequences, strict=True)}
+    if len(rois) < len(sequences[0]):
+        raise InputError("two structures of the result have the same name, so they cannot be told apart")
+    return rois
 
 
 def _encoded_contours(drawing: Dataset) -> bytes:
