@@ -24,6 +24,7 @@ export async function accountPage() {
   }
   const fields = form(
     change,
+    h("input", { autocomplete: "username", value: name, hidden: true }),
     field("Current password", password("old", { autocomplete: "current-password" })),
     field("New password", password("new")),
     field("New password again", password("again")),

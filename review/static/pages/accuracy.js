@@ -33,10 +33,10 @@ export async function accuracyPage({ query }) {
       unedited > 0 && link(query.all ? "#/accuracy" : "#/accuracy?all=1", `${query.all ? "Leave out" : "Include"} ${unedited} that came back unedited`),
       may("admin") && returned.length > 0 && h("a.button", { href: "/api/corrections.zip", download: true }, "Export for training"),
     ),
+    notice(),
     rows.length
       ? [tiles(rows), h("div.columns", card("Each contour; ▲ is below its bound", scatter(rows)), card("Most overrated first", table(COLUMNS, worst.slice(0, WORST))))]
       : h("p.empty", "No corrected contours have come back yet. Export a corrected structure set, drawn on the CBCT, from the planning system to Couchside."),
-    notice(),
   );
 }
 

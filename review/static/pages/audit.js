@@ -7,7 +7,7 @@ const PAGE = 100;
 const isBlank = (value) => value == null || value === "" || (typeof value === "object" && !Object.keys(value).length);
 
 function spell(value) {
-  if (Array.isArray(value)) return value.map(spell).join(", ");
+  if (Array.isArray(value)) return value.map(spell).join(", ").replaceAll("., ", ". ");
   if (typeof value !== "object" || value === null) return String(value);
   const given = Object.entries(value).filter(([, each]) => !isBlank(each));
   return given.map(([name, each]) => `${name}: ${spell(each)}`).join("; ");

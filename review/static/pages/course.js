@@ -39,7 +39,7 @@ export async function coursePage({ id, reload }) {
     h("div.bar", h("h1", personName(patient.name)), h("span", patient.dicom_id)),
     card("Plans", table(planColumns, plans, "No plan has arrived for this patient.")),
     expected.length > 0 && card("Changes accepted for the course", table(expectedColumns, expected)),
-    fractions.length > 0 && card("By fraction, largest change first", trends(fractions), notice(fractions.at(-1).case)),
+    fractions.length > 0 && card("By fraction, largest change first", notice(fractions.at(-1).case), trends(fractions)),
     card("Scans", table(FRACTION_COLUMNS, fractions.toReversed(), "No scan has been adapted yet.")),
   );
 }
@@ -66,7 +66,7 @@ function trends(fractions) {
   const x = { ticks: ticks([1, 2, fractions.at(-1).number], 7, 1), format: (number) => (number ? String(number) : "") };
   const columns = [
     ["Structure", summary, "who"],
-    ["Volume against the plan", (row) => trend(row, x, (m) => m.volume_change, [-0.1, 0.1], change)],
+    ["Volume against the plan, by fraction", (row) => trend(row, x, (m) => m.volume_change, [-0.1, 0.1], change)],
     ["Centroid shift, mm", (row) => trend(row, x, (m) => length(m.shift_mm), [0, 4], (mm) => fixed(mm, 1))],
     ["Dice bound, and its threshold (dashed)", (row) => trend(row, x, (m) => m.dice_lower_bound, [0.8, 1], fixed, (m) => m.threshold)],
   ];

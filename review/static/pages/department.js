@@ -32,6 +32,7 @@ export async function departmentPage({ query: { days = "90", machine = "" } }) {
   return h(
     "div.page",
     h("div.bar", h("h1", "Department"), h("span.spacer"), filters),
+    notice(),
     h(
       "div.tiles",
       tile("Cases", total.cases),
@@ -48,7 +49,6 @@ export async function departmentPage({ query: { days = "90", machine = "" } }) {
         byDay("Score drift: mean predicted Dice", daily, ["mean_dice"], [0.85, 0.95], fixed),
       ),
     card("By machine", table(MACHINE_COLUMNS, figures.machines, "No scan was adapted in this period.")),
-    notice(),
   );
 }
 

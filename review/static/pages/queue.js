@@ -61,7 +61,7 @@ export async function queuePage({ query, signal }) {
 
   await refresh();
   watch.addEventListener("queue", refresh, { signal });
-  return h("div.page", h("div.bar", tabs, h("span.spacer"), filters, csv), rows, problems, notice());
+  return h("div.page", h("div.bar", tabs, h("span.spacer"), filters, csv), rows, problems, h("footer", notice()));
 }
 
 function filterForm({ q, state, machine, since, until }, machines, changed) {
