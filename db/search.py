@@ -21,7 +21,7 @@ def patients_matching(words: str) -> list[ColumnElement[bool]]:
 def cases_matching(
     q: str, state: str | None, machine: str | None, since: date | None, until: date | None
 ) -> list[ColumnElement[bool]]:
-    found = []
+    found: list[ColumnElement[bool]] = []
     if named := patients_matching(q):
         found.append(Case.patient_id.in_(select(Patient.id).where(*named)))
     if state:

@@ -88,7 +88,7 @@ def change_user(
         if disabled or password_hash:
             session.execute(others if disabled else others.where(Credential.kind != CredentialKind.TOKEN))
         changes = {"role": user.role, "disabled": user.disabled, "new_password": bool(password_hash)}
-        note(session, "user_changed", actor, user=user.name, **changes)
+        note(session, "user_changed", actor, None, user=user.name, **changes)
 
 
 def list_users(database: Database) -> list[dict[str, Any]]:
