@@ -380,6 +380,7 @@ class Alert(Base):
 
 class Export(Base):
     __tablename__ = "exports"
+    __table_args__ = (Index("ix_exports_list", "state", "failing", "case_id"),)
 
     case_id: Mapped[int] = mapped_column(ForeignKey("cases.id"), index=True)
     destination: Mapped[str]
@@ -391,7 +392,7 @@ class Export(Base):
     """Whether its last attempt failed."""
     delivered: Mapped[bool] = mapped_column(default=False)
     """Whether it was ever sent, whatever became of a resend."""
-    state: Mapped[ExportState] = mapped_column(default=ExportState.PENDING, index=True)
+    state: Mapped[ExportState] = mapped_column(default=ExportState.PENDING)
     remark: Mapped[str | None]
     """The last error, the destination's warning, or why it is not sent."""
 

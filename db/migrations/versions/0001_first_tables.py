@@ -358,7 +358,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_exports"),
     )
     op.create_index("ix_exports_case_id", "exports", ["case_id"], unique=False)
-    op.create_index("ix_exports_state", "exports", ["state"], unique=False)
+    op.create_index("ix_exports_list", "exports", ["state", "failing", "case_id"], unique=False)
     op.create_table(
         "results",
         sa.Column("id", sa.Integer(), nullable=False),
