@@ -24,7 +24,7 @@ from db.models import Role
 from workers.export import send
 
 _STRUCTURES = 60
-_PATIENCE_MS = 600_000
+_PATIENCE_SECONDS = 600
 _FIRST_IMAGE = "performance.getEntriesByName('first-image')[0]?.startTime"
 # One notch of the wheel a frame, to and fro through the middle of the scan, where the structures are.
 _SCROLL = """async (canvas) => {
@@ -51,6 +51,14 @@ def _many(structures: list[Structure]) -> list[Structure]:
     return structures + copies
 
 
+def _wait_for_view(page: Page, url: str) -> None:
+    for _ in range(_PATIENCE_SECONDS):
+        if page.request.get(url).json().get("view") == "ready":
+            return
+        page.wait_for_timeout(1000)
+    raise SystemExit(f"the case had no view after {_PATIENCE_SECONDS} s")
+
+
 def _first_image_seconds(browser: Browser, logged_in: Page, url: str) -> float:
     """From following a link, with nothing in the browser's cache."""
     cookies = logged_in.context.storage_state()
@@ -62,13 +70,17 @@ def _first_image_seconds(browser: Browser, logged_in: Page, url: str) -> float:
 
 
 def _measure(browser: Browser, page: Page, url: str, rounds: int) -> None:
-    page.goto(url)
-    page.locator(".stage.loaded").wait_for(timeout=_PATIENCE_MS)
+    start = page.evaluate("url => (location.href = url, performance.now())", url)
+    page.locator(".stage.loaded").wait_for()
+    opened = (page.evaluate(_FIRST_IMAGE) - start) / 1000
     shown = page.locator(".structures .row input:checked").count()
-    print(f"{shown} structures shown, in a window of {page.viewport_size}")
     page.goto("about:blank")
     seconds = [_first_image_seconds(browser, page, url) for _ in range(rounds)]
-    print(f"First image: median {median(seconds):.2f} s, worst {max(seconds):.2f} s (target 1 s)")
+    print(f"{shown} structures, in a window of {page.viewport_size}. First image (target 1 s):")
+    print(f"  from the queue, the first time that anyone opens the case: {opened:.2f} s")
+    print(
+        f"  from a link, in a new browser profile: median {median(seconds):.2f} s, worst {max(seconds):.2f} s"
+    )
     print("Frames a second (target 30)      mean  95% of frames")
     for fusion, overlay in (("CBCT", "No overlay"), ("Blend", "Expected error")):
         for plane in ("axial", "coronal", "sagittal"):
@@ -105,8 +117,8 @@ def main() -> None:
             width, height = given.window
             page = browser.new_page(viewport={"width": width, "height": height})
             page.goto(users.one_time_link(services.database, settings.page_url, "benchmark", "benchmark"))
-            page.get_by_role("link", name="All cases").click()
-            page.locator(".queue tbody tr").wait_for(timeout=_PATIENCE_MS)
+            page.locator(".tabs a").first.wait_for()
+            _wait_for_view(page, f"{settings.page_url}/api/cases/1")
             _measure(browser, page, f"{settings.page_url}/#/cases/1", given.rounds)
 
 

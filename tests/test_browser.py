@@ -166,7 +166,7 @@ def turned(site, patient):
 def test_a_flagged_case_is_changed_and_approved_and_those_contours_arrive(
     site, page, browser, course, fraction, planning_system
 ):
-    case_id = arrive(site, course.plan_files, fraction.files)
+    case_id = arrive(site, course.plan_files, fraction.files, work=("prepare", "adapt"))
     page.goto(site.settings.page_url)
     page.get_by_label("Name").fill("physicist")
     page.get_by_label("Password").fill("not the right password")
@@ -177,6 +177,8 @@ def test_a_flagged_case_is_changed_and_approved_and_those_contours_arrive(
     row = page.get_by_role("row").filter(has_text="SECRET-ID")
     expect(row).to_contain_text("Needs review")
     row.get_by_role("link", name="Review").click()
+    expect(page.locator(".stage")).to_contain_text("being made")
+    site.work("view")
     page.locator(".stage.loaded").wait_for()
 
     entries = page.request.get(f"{site.settings.page_url}/api/cases/{case_id}").json()["structures"]
@@ -277,7 +279,7 @@ def test_every_way_to_look_changes_the_picture(site, page, turned):
     open_case(page, site, turned[0])
     page.locator(".axial canvas").hover()
     seen = [picture(page, "axial")]
-    for key in "bbbbgooocwf+hd":
+    for key in "bbbbgooocwsf+hd":
         page.keyboard.press(key)
         seen.append(picture(page, "axial"))
     assert len({each.tobytes() for each in seen}) == len(seen)
@@ -303,6 +305,17 @@ def test_a_viewer_is_offered_no_decision(site, page, turned):
     page.keyboard.press("a")
     page.keyboard.press("4")
     expect(page.locator("dialog, .verdicts button, .options, .chosen")).to_have_count(0)
+
+
+def test_a_later_scan_asks_for_a_confirmation_even_in_an_open_dialog(site, page, turned):
+    open_case(page, site, turned[0])
+    page.keyboard.press("e")
+    arrive(site, tiny_series(patient_id=MARKUP, PatientName=MARKUP, SeriesTime="235959"), work=())
+    page.keyboard.press("Enter")
+    page.get_by_label("scanned again later").check()
+    expect(page.locator("header")).to_contain_text("Needs review")
+    page.keyboard.press("Enter")
+    expect(page.locator(".banner.good")).to_contain_text("Released for editing by physicist")
 
 
 def test_a_held_case_appears_by_itself_notifies_without_a_name_and_takes_its_remedy(site, page):

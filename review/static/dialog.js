@@ -1,7 +1,7 @@
 import { button, h, put } from "./dom.js";
 
 const CONFIRMATIONS = {
-  confirm_stale: "There is a later scan of this patient today. Send these older contours all the same.",
+  confirm_stale: "This patient was scanned again later that day. Send these older contours all the same.",
   confirm_sent: "These contours have already been sent and cannot be recalled. I will warn those who may use them.",
 };
 

@@ -28,6 +28,11 @@ export class Review extends EventTarget {
     return this.verdicts.some((verdict) => verdict !== "reject");
   }
 
+  /** The number of the slice that a point is on; by default, the one that is shown. */
+  sliceOf(point = this.viewer.state.cursor) {
+    return this.viewer.space.sliceNumber(point[this.viewer.space.sliceAxis]);
+  }
+
   changed() {
     if (this.viewer) this.viewer.set({ selected: this.selected });
     else this.dispatchEvent(new Event("change"));
@@ -36,6 +41,7 @@ export class Review extends EventTarget {
   attach(viewer) {
     this.viewer = viewer;
     viewer.addEventListener("change", () => this.dispatchEvent(new Event("change")));
+    viewer.addEventListener("draw", () => this.dispatchEvent(new Event("move")));
     this.select(this.selected);
   }
 
@@ -64,7 +70,8 @@ export class Review extends EventTarget {
     return this.editable && settled && options.includes(way) && (way in outlines || ["result", "leave_out"].includes(way));
   }
 
-  choose(way) {
+  choose(asked) {
+    const way = asked !== "leave_out" && asked === this.selected.rule ? "result" : asked;
     if (!this.canChoose(way)) return;
     this.selected.choice = way;
     this.changed();

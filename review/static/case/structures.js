@@ -13,9 +13,9 @@ export function structureList(review) {
   const list = h("ul");
   let [drawn, followed] = [null, null];
   const draw = () => {
-    const { structures, selected, editable, doubt } = review;
+    const { structures, selected, editable, viewer } = review;
     const states = structures.map((each) => [each.choice, each.hidden, Object.keys(each.outlines)]);
-    const fingerprint = JSON.stringify([selected.name, editable, doubt, states]);
+    const fingerprint = JSON.stringify([selected.name, editable, Boolean(viewer), states]);
     if (fingerprint === drawn) return;
     const focus = list.contains(document.activeElement) && document.activeElement.dataset.key;
     put(list, structures.map((each) => item(review, each)));
@@ -24,6 +24,9 @@ export function structureList(review) {
     [drawn, followed] = [fingerprint, selected];
   };
   review.addEventListener("change", draw);
+  review.addEventListener("move", () => {
+    for (const each of list.querySelectorAll(".slice")) each.ariaPressed = Number(each.textContent) === review.sliceOf();
+  });
   draw();
   return h("div.structures", h("div.row.headings", HEADINGS.map((text, i) => h("span", { title: HINTS[i] }, text))), list);
 }
@@ -74,11 +77,8 @@ function details(review, structure) {
     sentAs && sentAs !== name && `sent as ${sentAs}`,
     ...structure.notes,
   ];
-  const slice = (point, i) => {
-    const { space } = review.viewer;
-    const attributes = { "aria-pressed": String(i === review.doubt), "data-key": `slice ${i}` };
-    return button(space.sliceNumber(point[space.sliceAxis]), () => review.select(structure, i), "", attributes);
-  };
+  const slice = (point, i) =>
+    button(review.sliceOf(point), () => review.select(structure, i), "slice", { "data-key": `slice ${i}` });
   const option = (way) =>
     button([way === "leave_out" ? "Leave out" : structure.labels[way], h("kbd", WAYS.indexOf(way) + 1)], () => review.choose(way), "", {
       "aria-pressed": String(way === structure.choice),

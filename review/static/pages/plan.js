@@ -28,7 +28,7 @@ export async function planPage({ id }) {
   const unknown = plan.structures.filter((row) => !row.recognised);
   return h(
     "div.page",
-    h("div.bar", h("h1", `Plan: ${plan.label || "no label"}`), planBadges(plan)),
+    h("div.bar", h("h1", plan.label ? `Structure set “${plan.label}”` : "Structure set with no label"), planBadges(plan)),
     h("p.whose", patientLink(plan.patient), ` · ${plan.patient.dicom_id} · CT of ${stamp(plan.ct_scanned)} · received ${time(plan.received)}`),
     plan.reasons.map((reason) => h("p.banner.warn", reason)),
     unknown.length > 0 &&

@@ -86,8 +86,29 @@ export class Outline {
         }
       }
     }
-    return lines;
+    return joined(lines, along, sliceAxis);
   }
+}
+
+/** Chain segments that share their ends, or a dash pattern would start afresh on each. */
+function joined(segments, along, up) {
+  const keyOf = (points, at) => points[at + along] + 8192 * points[at + up];
+  const ends = new Map();
+  for (const segment of segments) {
+    for (const key of [keyOf(segment, 0), keyOf(segment, 3)]) ends.get(key)?.push(segment) ?? ends.set(key, [segment]);
+  }
+  const [unused, lines] = [new Set(segments), []];
+  for (const first of unused) {
+    const line = first.slice(0, 3);
+    for (let next = first, key = keyOf(first, 0); next; next = ends.get(key).find((each) => unused.has(each))) {
+      const far = keyOf(next, 0) === key ? 3 : 0;
+      line.push(next[far], next[far + 1], next[far + 2]);
+      key = keyOf(next, far);
+      unused.delete(next);
+    }
+    lines.push(line);
+  }
+  return lines;
 }
 
 /** Return the [from, to] stretches of a line that lie inside loops, filled even-odd. */

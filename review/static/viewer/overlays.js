@@ -14,7 +14,7 @@ export function paintOverlays(pane, state) {
   if (overlay === "field" && AXES.every((a) => scans[`field_${"xyz"[a]}`])) paintField(pane, scans);
   if (state.bare) return;
   const pathOf = (outline) => outline?.path(pane.plane, pane.position);
-  for (const each of structures) {
+  for (const each of state.solo ? [] : structures) {
     if (each !== selected && !each.hidden) pane.stroke(pathOf(each.outlines[each.choice]), each.colour, 1.4);
   }
   if (!selected || selected.hidden) return;

@@ -3,7 +3,7 @@ import { WINDOWS } from "./viewer.js";
 
 export const FUSIONS = { cbct: "CBCT", blend: "Blend", checker: "Checker", spyglass: "Spyglass", plan: "Plan CT" };
 const OVERLAYS = { none: "No overlay", doubt: "Expected error", field: "Deformation", jacobian: "Jacobian" };
-const REGISTRATIONS = { deform: "Deformed CT", rigid: "Rigid CT" };
+const REGISTRATIONS = { deform: "Deformed", rigid: "Rigid" };
 
 const after = (values, value) => values[(values.indexOf(value) + 1) % values.length];
 
@@ -40,6 +40,7 @@ export function toolbar(viewer, deformable) {
   });
   const compare = button("Compare", flip("compare"), "", { title: "Show the structure's other outlines (C)" });
   const outlines = button("Outlines", flip("bare"), "", { title: "Show or hide all outlines (H)" });
+  const solo = button("Solo", flip("solo"), "", { title: "Show only the selected structure (S)" });
   const zoom = button("Zoom", () => (state.zoom === 1 ? fitSelected() : viewer.fit()), "", {
     title: "Zoom to the structure (F), or out to the whole scan (0)",
   });
@@ -48,6 +49,7 @@ export function toolbar(viewer, deformable) {
     [windows.value, overlay.value, registration.value] = [presetName(), state.overlay, state.registration];
     for (const each of fusions) each.ariaPressed = each.value === state.fusion;
     [compare.ariaPressed, outlines.ariaPressed, zoom.ariaPressed] = [state.compare, !state.bare, state.zoom !== 1];
+    solo.ariaPressed = state.solo;
     [mix.value, mix.hidden, registration.hidden] = [state.mix, state.fusion !== "blend", state.fusion === "cbct"];
   });
   viewer.set({ registration: registrations[0][0] });
@@ -69,8 +71,9 @@ export function toolbar(viewer, deformable) {
     [["g"], "Deformed or rigid planning CT", cycle("registration", registrations)],
     [["o"], "Next overlay", cycle("overlay", overlays)],
     [["c"], "Compare the structure's outlines", flip("compare")],
+    [["s"], "Only the selected structure", flip("solo")],
     [["h"], "Hide or show all outlines", flip("bare")],
   ];
   const groups = [h("div.segments", fusions), registration, mix, h("span.spacer"), windows, overlay];
-  return { element: put(h("div.toolbar"), groups, h("div.segments", outlines, compare, zoom)), shortcuts };
+  return { element: put(h("div.toolbar"), groups, h("div.segments", outlines, solo, compare, zoom)), shortcuts };
 }

@@ -33,6 +33,7 @@ export class Viewer extends EventTarget {
       registration: "deform",
       overlay: "none",
       compare: false,
+      solo: false,
       bare: false,
     };
     this.panes = Object.keys(PLANES).map((name) => new Pane(name, space, this.state));
