@@ -156,7 +156,7 @@ def turned(site, patient):
     organs = {**patient.organs, "Ball": Shape(Image(distance(around), around))}
     course = Course(Patient(Image(hu, patient.hu.grid), organs), MARKUP, 160, "FFP")
     fraction = course.fraction(1, tilt_degrees=10, artefacts=0.3)
-    kept = [each for each in course.structures if each.name in ("Ball", "Parotid_L", "Brainstem")]
+    kept = [each for each in course.structures if each.name in ("Ball", "Parotid_L", "Brainstem", "Body")]
     kept = [replace(each, name=MARKUP) if each.name == "Brainstem" else each for each in kept]
     plan = [*course.ct_files, structure_file(kept, course.ct_files, "<b>plan</b>")]
     named = ([edited(data, PatientName=MARKUP) for data in files] for files in (plan, fraction.files))
