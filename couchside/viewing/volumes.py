@@ -52,7 +52,7 @@ def _upright(scan: Volume) -> Volume:
     backwards = directions[np.arange(3), order] < 0
     turn = np.eye(3)[:, order] * np.where(backwards, -1, 1)
     start = (turn < 0).any(1) * (scan.grid.size - 1)
-    array = np.flip(scan.array.T.transpose(order), np.flatnonzero(backwards).tolist()).T
+    array = np.flip(scan.array.T.transpose(order), tuple(np.flatnonzero(backwards).tolist())).T
     return Volume(array, Grid(array.shape, scan.grid.affine @ make_affine(turn, start)))
 
 
