@@ -8,7 +8,9 @@ export function ticks(values, count = 4, least = 0) {
   const known = values.filter((value) => value != null);
   const [low, high] = [Math.min(...known), Math.max(...known)];
   const rough = Math.max((high - low) / count || 1, least);
-  const step = [1, 2, 5, 10].map((m) => m * 10 ** Math.floor(Math.log10(rough))).find((s) => s >= rough * 0.999);
+  const step = [1, 2, 5, 10]
+    .map((m) => m * 10 ** Math.floor(Math.log10(rough)))
+    .find((s) => s >= rough * 0.999);
   const [first, last] = [Math.floor(low / step + 1e-6), Math.ceil(high / step - 1e-6)];
   return Array.from({ length: Math.max(last - first, 1) + 1 }, (_, i) => (first + i) * step);
 }
@@ -26,10 +28,14 @@ function mark([x, y], { flagged, title, href }) {
  */
 export function chart({ label, x, y, series, width = 420, height = 170 }) {
   const [left, bottom] = [MARGIN.left + (y.title ? 16 : 0), height - MARGIN.bottom - (x.title ? 16 : 0)];
-  const scale = ({ ticks }, from, to) => (value) => from + ((value - ticks[0]) / (ticks.at(-1) - ticks[0])) * (to - from);
+  const scale =
+    ({ ticks }, from, to) =>
+    (value) =>
+      from + ((value - ticks[0]) / (ticks.at(-1) - ticks[0])) * (to - from);
   const [across, up] = [scale(x, left, width - MARGIN.right), scale(y, bottom, MARGIN.top)];
   const place = (point) => [across(point.x), up(point.y)];
-  const text = (attributes, content) => content && svg("text", { "text-anchor": "middle", ...attributes }, content);
+  const text = (attributes, content) =>
+    content && svg("text", { "text-anchor": "middle", ...attributes }, content);
 
   const drawn = series.map(({ points, kind = "line" }) => {
     const known = points.filter((point) => point.y != null);

@@ -2,7 +2,8 @@ import { button, h, put } from "./dom.js";
 
 const CONFIRMATIONS = {
   confirm_stale: "This patient was scanned again later that day. Send these older contours all the same.",
-  confirm_sent: "These contours have already been sent and cannot be recalled. I will warn those who may use them.",
+  confirm_sent:
+    "These contours have already been sent and cannot be recalled. I will warn those who may use them.",
 };
 
 export const confirmation = (name) =>
@@ -33,7 +34,12 @@ export function form(act, ...children) {
 }
 
 export function openDialog(title, ...children) {
-  const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, h("h2", title), children);
+  const dialog = h(
+    "dialog",
+    { "aria-label": title, onclose: () => dialog.remove() },
+    h("h2", title),
+    children,
+  );
   document.body.append(dialog);
   dialog.showModal();
   return dialog;

@@ -51,11 +51,21 @@ export function table(columns, rows, empty = "Nothing yet.") {
   const cells = (row) => columns.map(([, cell, kind = ""]) => h(`td.${kind}`, cell(row)));
   return h(
     "table",
-    h("thead", h("tr", columns.map(([heading, , kind = ""]) => h(`th.${kind}`, { scope: "col" }, heading)))),
-    h("tbody", rows.map((row) => h("tr", cells(row)))),
+    h(
+      "thead",
+      h(
+        "tr",
+        columns.map(([heading, , kind = ""]) => h(`th.${kind}`, { scope: "col" }, heading)),
+      ),
+    ),
+    h(
+      "tbody",
+      rows.map((row) => h("tr", cells(row))),
+    ),
   );
 }
 
 export const card = (title, ...children) => h("section.card", title && h("h2", title), children);
 
-export const tile = (label, value, note) => h("div.tile", h("span", label), h("b", value), note && h("small", note));
+export const tile = (label, value, note) =>
+  h("div.tile", h("span", label), h("b", value), note && h("small", note));

@@ -1,7 +1,10 @@
 // Figures, names and states in words. A figure that is missing shows as a dash.
 import { h, link } from "./dom.js";
 
-const orDash = (format) => (value, ...rest) => (value == null ? "–" : format(value, ...rest));
+const orDash =
+  (format) =>
+  (value, ...rest) =>
+    value == null ? "–" : format(value, ...rest);
 const two = (number) => String(number).padStart(2, "0");
 
 export const fixed = orDash((value, digits = 2) => value.toFixed(digits));
@@ -14,7 +17,9 @@ export const change = orDash((share) => {
 });
 
 export const direction = orDash((shift) =>
-  shift.map((mm, axis) => `${Math.abs(mm).toFixed(1)} ${["LR", "PA", "SI"][axis][Number(mm < 0)]}`).join(", "),
+  shift
+    .map((mm, axis) => `${Math.abs(mm).toFixed(1)} ${["LR", "PA", "SI"][axis][Number(mm < 0)]}`)
+    .join(", "),
 );
 
 export const duration = orDash((seconds) => {
@@ -46,7 +51,13 @@ export const caseLink = (id) => id && link(`#/cases/${id}`, `Case ${id}`);
 
 export const words = (name) => name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
 
-export const RULES = { refine: "Refined", deform: "Deformed", rigid: "Rigid", rebuild: "Rebuilt", leave_out: "Left out" };
+export const RULES = {
+  refine: "Refined",
+  deform: "Deformed",
+  rigid: "Rigid",
+  rebuild: "Rebuilt",
+  leave_out: "Left out",
+};
 
 export const STATES = {
   needs_review: "warn",
@@ -73,7 +84,8 @@ const DELIVERIES = {
 const MARKS = { warn: "▲", bad: "✕", good: "✓", busy: "…", idle: "○" };
 
 /** Each tone has a mark as well as a colour. */
-export const badge = (tone, label) => h(`span.badge.${tone}`, h("span", { "aria-hidden": "true" }, MARKS[tone]), label);
+export const badge = (tone, label) =>
+  h(`span.badge.${tone}`, h("span", { "aria-hidden": "true" }, MARKS[tone]), label);
 export const stateBadge = (state) => badge(STATES[state], words(state));
 export const deliveryBadge = (delivery) => delivery && badge(...DELIVERIES[delivery]);
 

@@ -41,7 +41,8 @@ async function show() {
   for (const dialog of document.querySelectorAll("dialog")) dialog.remove();
   showNavigation(name);
   put(main); // the last patient must not stay on the screen under the next one's address
-  const loading = page?.({ id, query, signal, reload: show }) ?? Promise.reject(new Error("There is no such page."));
+  const loading =
+    page?.({ id, query, signal, reload: show }) ?? Promise.reject(new Error("There is no such page."));
   const content = await loading.catch((error) => failure(error.message));
   if (signal.aborted) return;
   put(main, content).querySelector("[autofocus]")?.focus();

@@ -35,7 +35,12 @@ export function showNavigation(page) {
   nav.hidden = !session.me;
   if (!session.me) return;
   const places = PLACES.filter(([, , role]) => may(role)).map(([name, label]) =>
-    h("a", { href: `#/${name}`, "aria-current": name === (PARENTS[page] ?? page) && "page" }, label, name === "queue" && count),
+    h(
+      "a",
+      { href: `#/${name}`, "aria-current": name === (PARENTS[page] ?? page) && "page" },
+      label,
+      name === "queue" && count,
+    ),
   );
   put(
     nav,

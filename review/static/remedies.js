@@ -5,7 +5,11 @@ import { button, field, h } from "./dom.js";
 import { personName, stamp, time } from "./format.js";
 
 export const whose = ({ id, patient, scanned }) =>
-  h("p.whose", h("b", personName(patient.name)), ` · ${patient.dicom_id} · case ${id} · scanned ${stamp(scanned)}`);
+  h(
+    "p.whose",
+    h("b", personName(patient.name)),
+    ` · ${patient.dicom_id} · case ${id} · scanned ${stamp(scanned)}`,
+  );
 
 const planChoice = (plan) =>
   h(
@@ -14,14 +18,18 @@ const planChoice = (plan) =>
     h(
       "span",
       h("b", plan.label || "No label"),
-      h("small", `${personName(plan.patient_name)} · CT of ${stamp(plan.ct_scanned)} · received ${time(plan.received)}`),
+      h(
+        "small",
+        `${personName(plan.patient_name)} · CT of ${stamp(plan.ct_scanned)} · received ${time(plan.received)}`,
+      ),
       plan.reasons.map((reason) => h("small.warn", reason)),
     ),
   );
 
 async function plansFor(row) {
   const { plans } = await get(`/cases/${row.id}`);
-  if (!plans.length) throw new Error("This patient has no plan yet. Export the planning CT and its structure set.");
+  if (!plans.length)
+    throw new Error("This patient has no plan yet. Export the planning CT and its structure set.");
   return plans.map(planChoice);
 }
 
@@ -29,12 +37,23 @@ const REMEDIES = {
   choose: { label: "Choose a plan", body: plansFor, fields: ({ plan }) => ({ plan: Number(plan) }) },
   accept: {
     label: "Accept as complete",
-    body: () => h("p", "The scan is adapted with the slices that have arrived. A slice that comes later replaces the result."),
+    body: () =>
+      h(
+        "p",
+        "The scan is adapted with the slices that have arrived. A slice that comes later replaces the result.",
+      ),
   },
-  retry: { label: "Retry", body: (row) => h("p", row.state === "failed" ? "The scan is adapted again." : "The images are made again.") },
+  retry: {
+    label: "Retry",
+    body: (row) =>
+      h("p", row.state === "failed" ? "The scan is adapted again." : "The images are made again."),
+  },
   resend: {
     label: "Resend",
-    body: (row) => [h("p", "The same contours are sent again."), row.stale_by && confirmation("confirm_stale")],
+    body: (row) => [
+      h("p", "The same contours are sent again."),
+      row.stale_by && confirmation("confirm_stale"),
+    ],
   },
   dismiss: {
     label: "Dismiss",
@@ -48,7 +67,8 @@ const REMEDIES = {
 
 async function apply(row, name, done) {
   const { label, body, fields } = REMEDIES[name];
-  const act = (values, confirmed) => send(`/cases/${row.id}/${name}`, { ...fields?.(values), ...confirmed }).then(done);
+  const act = (values, confirmed) =>
+    send(`/cases/${row.id}/${name}`, { ...fields?.(values), ...confirmed }).then(done);
   try {
     ask({ title: label, label, body: [whose(row), await body(row)], act });
   } catch (error) {

@@ -27,16 +27,23 @@ function releaseSummary({ detail, structures, viewer }, verdict) {
   const unseen = going.filter((each) => each.flagged && !each.viewed);
   const expected = present.filter(isExpected);
   return [
-    h("p", `${going.length} of ${present.length} structures are released`, verdict === "edit" ? ", labelled as needing correction in the planning system." : "."),
+    h(
+      "p",
+      `${going.length} of ${present.length} structures are released`,
+      verdict === "edit" ? ", labelled as needing correction in the planning system." : ".",
+    ),
     h(
       "ul",
-      present.filter((each) => each.choice !== "result").map((each) => h("li", h("b", each.name), `: ${each.labels[each.choice].toLowerCase()}`)),
+      present
+        .filter((each) => each.choice !== "result")
+        .map((each) => h("li", h("b", each.name), `: ${each.labels[each.choice].toLowerCase()}`)),
       expected.length > 0 && h("li", `Change in volume accepted for the course: ${namesOf(expected)}`),
     ),
     generalReasons(detail).map((reason) => h("p.banner.warn", reason)),
     !viewer && h("p.banner.warn", "You have not seen this case's images."),
     viewer && unseen.length > 0 && h("p.banner.warn", `Flagged, and not yet looked at: ${namesOf(unseen)}`),
-    detail.sent && h("p.banner.warn", "Contours of this case have already been sent. Those stay in the planning system."),
+    detail.sent &&
+      h("p.banner.warn", "Contours of this case have already been sent. Those stay in the planning system."),
     detail.stale_by && confirmation("confirm_stale"),
   ];
 }
@@ -60,12 +67,30 @@ export function decide(review, verdict, done) {
     tone,
     body: [
       whose(detail),
-      !rejecting ? releaseSummary(review, verdict) : detail.sent ? confirmation("confirm_sent") : h("p", "No contours will be sent."),
+      !rejecting
+        ? releaseSummary(review, verdict)
+        : detail.sent
+          ? confirmation("confirm_sent")
+          : h("p", "No contours will be sent."),
       field("Registration accuracy (TG-132)", select({ name: "level" }, accuracy)),
-      field(rejecting ? "Reason" : "Comment", h("input", { name: "comment", maxlength: 2000, autocomplete: "off", required: rejecting, autofocus: true })),
+      field(
+        rejecting ? "Reason" : "Comment",
+        h("input", {
+          name: "comment",
+          maxlength: 2000,
+          autocomplete: "off",
+          required: rejecting,
+          autofocus: true,
+        }),
+      ),
     ],
     act: ({ comment, level }, confirmed) =>
-      send(`/cases/${detail.id}/decision`, { ...decision, comment, level: level ? Number(level) : null, ...confirmed }).then(done),
+      send(`/cases/${detail.id}/decision`, {
+        ...decision,
+        comment,
+        level: level ? Number(level) : null,
+        ...confirmed,
+      }).then(done),
   });
 }
 
@@ -77,7 +102,9 @@ export function verdictButtons(review, done) {
       element,
       Object.entries(VERDICTS)
         .filter(([verdict]) => review.verdicts.includes(verdict))
-        .map(([verdict, { label, key }]) => button([label, h("kbd", key.toUpperCase())], () => decide(review, verdict, done), tones[verdict])),
+        .map(([verdict, { label, key }]) =>
+          button([label, h("kbd", key.toUpperCase())], () => decide(review, verdict, done), tones[verdict]),
+        ),
     );
   review.addEventListener("outdated", draw);
   return draw();

@@ -14,7 +14,11 @@ const MOUSE = [
 export function showKeys(shortcuts) {
   const keys = shortcuts.map(([[key], meaning]) => [NAMES[key] ?? key.toUpperCase(), meaning]);
   const lines = [...keys, ...MOUSE].map(([key, meaning]) => h("li", h("kbd", key), meaning));
-  openDialog("Keys and mouse", h("div.buttons.corner", closeButton("Close")), h("ul.shortcuts", lines)).classList.add("large");
+  openDialog(
+    "Keys and mouse",
+    h("div.buttons.corner", closeButton("Close")),
+    h("ul.shortcuts", lines),
+  ).classList.add("large");
 }
 
 /** `shortcuts` are [keys, what they do, action], and can be added to later. */

@@ -5,7 +5,8 @@ import { Space } from "../viewer/space.js";
 import { Volume, readVoxels, unzip } from "../viewer/volume.js";
 
 const part = (id, name) => request(`/cases/${id}/view/${name}`);
-const polygons = (id, which) => request(`/cases/${id}/outlines/${which}`).then((answer) => answer.arrayBuffer());
+const polygons = (id, which) =>
+  request(`/cases/${id}/outlines/${which}`).then((answer) => answer.arrayBuffer());
 
 /** Give each structure its outline from a binary answer, under the key that `wayOf` gives it. */
 function addOutlines(buffer, structures, space, wayOf) {
@@ -17,7 +18,9 @@ function addOutlines(buffer, structures, space, wayOf) {
     const way = structure && wayOf(structure);
     if (!structure?.options.includes(way) || structure.outlines[way]) continue;
     let end = 3 * start;
-    const lines = [...loops, ...Array(points).fill(1)].map((count) => numbers.subarray(end, (end += 3 * count)));
+    const lines = [...loops, ...Array(points).fill(1)].map((count) =>
+      numbers.subarray(end, (end += 3 * count)),
+    );
     structure.outlines[way] = new Outline(lines, space);
     structure.colour = `rgb(${colour})`;
   }
@@ -32,7 +35,9 @@ export async function loadFirst(id, structures) {
   const space = new Space(layout);
   addOutlines(final, structures, space, (structure) => structure.kept);
   for (const each of structures) {
-    each.doubtful = Object.hasOwn(layout.doubtful, each.name) ? layout.doubtful[each.name].map(space.toIndex) : [];
+    each.doubtful = Object.hasOwn(layout.doubtful, each.name)
+      ? layout.doubtful[each.name].map(space.toIndex)
+      : [];
   }
   return { layout, space, scans: { cbct: new Volume(voxels, layout.volumes.cbct, space) } };
 }
@@ -49,8 +54,16 @@ export async function loadRest(id, layout, viewer) {
     addOutlines(await polygons(id, way), state.structures, space, () => way);
   };
   const volume = async (name) => {
-    state.scans[name] ??= new Volume(await part(id, `${name}.gz`).then(readVoxels), layout.volumes[name], space);
+    state.scans[name] ??= new Volume(
+      await part(id, `${name}.gz`).then(readVoxels),
+      layout.volumes[name],
+      space,
+    );
   };
-  const jobs = [doubts(), ...["result", "deform", "rigid"].map(outlines), ...Object.keys(layout.volumes).map(volume)];
+  const jobs = [
+    doubts(),
+    ...["result", "deform", "rigid"].map(outlines),
+    ...Object.keys(layout.volumes).map(volume),
+  ];
   await Promise.all(jobs.map((job) => job.then(() => viewer.set())));
 }

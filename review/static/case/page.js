@@ -12,12 +12,22 @@ import { Review } from "./review.js";
 import { WAYS, structureList } from "./structures.js";
 import { banners, heading, record } from "./summary.js";
 
-const CHOICES = ["Keep the result", "Take the deformed contour", "Take the rigid contour", "Leave the structure out"];
+const CHOICES = [
+  "Keep the result",
+  "Take the deformed contour",
+  "Take the rigid contour",
+  "Leave the structure out",
+];
 const PENDING_MS = 300;
 
 export async function casePage({ id, signal, reload }) {
   const review = new Review(await get(`/cases/${id}`));
-  const [top, said, problems, stage] = [h("header.bar"), h("div"), h("div", { role: "alert" }), h("div.stage")];
+  const [top, said, problems, stage] = [
+    h("header.bar"),
+    h("div"),
+    h("div", { role: "alert" }),
+    h("div.stage"),
+  ];
   const page = h("div.case", top, h("div.banners", problems, said));
   const fail = (error) => problems.append(h("p.banner.bad", error.message));
   const describe = (detail) => (put(top, heading(detail, reload)), put(said, banners(detail)));
@@ -35,7 +45,13 @@ export async function casePage({ id, signal, reload }) {
       review.dispatchEvent(new Event("outdated"));
       review.changed();
       const state = words(now.state).toLowerCase();
-      problems.append(h("p.banner.bad", `This case has changed since you opened it: ${state}. `, button("Load it again", reload)));
+      problems.append(
+        h(
+          "p.banner.bad",
+          `This case has changed since you opened it: ${state}. `,
+          button("Load it again", reload),
+        ),
+      );
     }
   }
 
@@ -54,7 +70,8 @@ export async function casePage({ id, signal, reload }) {
   listenForKeys(shortcuts, signal);
   if (review.detail.view === "ready") showImages(review, stage, shortcuts, signal).catch(fail);
   else if (review.detail.view === "pending") waitForImages(id, stage, signal, reload).catch(fail);
-  else put(stage, h("p.empty", "There are no images of this case. Check its contours in the planning system."));
+  else
+    put(stage, h("p.empty", "There are no images of this case. Check its contours in the planning system."));
   return page;
 }
 
@@ -64,7 +81,11 @@ function reviewShortcuts(review, reload) {
     [["k"], "Previous structure", () => review.step(-1)],
     [["d"], "Next doubtful slice", () => review.nextDoubt()],
     ...WAYS.map((way, i) => [[String(i + 1)], CHOICES[i], () => review.choose(way)]),
-    ...Object.entries(VERDICTS).map(([verdict, { key, label }]) => [[key], label, () => decide(review, verdict, reload)]),
+    ...Object.entries(VERDICTS).map(([verdict, { key, label }]) => [
+      [key],
+      label,
+      () => decide(review, verdict, reload),
+    ]),
     [["q"], "Back to the queue", () => (location.hash = "#/queue")],
     [["?"], "This list", () => showKeys(shortcuts)],
   ];

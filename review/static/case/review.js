@@ -2,10 +2,17 @@ import { may } from "../api.js";
 import { RULES } from "../format.js";
 
 const margin = (row) => (row.dice_lower_bound ?? 2) - (row.threshold ?? 0);
-const rank = (row) => (row.flagged ? 0 : !row.exported_as ? 3 : ["organ", "target"].includes(row.role) ? 1 : 2);
+const rank = (row) =>
+  row.flagged ? 0 : !row.exported_as ? 3 : ["organ", "target"].includes(row.role) ? 1 : 2;
 
 function structureOf(row) {
-  return { ...row, labels: { ...RULES, result: RULES[row.rule] }, choice: row.kept, outlines: {}, doubtful: [] };
+  return {
+    ...row,
+    labels: { ...RULES, result: RULES[row.rule] },
+    choice: row.kept,
+    outlines: {},
+    doubtful: [],
+  };
 }
 
 /** One person's look at one revision of a case: the structures, most doubtful first, and the choices. */
@@ -16,7 +23,9 @@ export class Review extends EventTarget {
   constructor(detail) {
     super();
     this.detail = detail;
-    this.structures = detail.structures.map(structureOf).sort((a, b) => rank(a) - rank(b) || margin(a) - margin(b));
+    this.structures = detail.structures
+      .map(structureOf)
+      .sort((a, b) => rank(a) - rank(b) || margin(a) - margin(b));
     this.selected = this.structures[0];
   }
 
@@ -67,7 +76,12 @@ export class Review extends EventTarget {
   canChoose(way) {
     const { options, outlines } = this.selected;
     const settled = this.detail.view !== "pending";
-    return this.editable && settled && options.includes(way) && (way in outlines || ["result", "leave_out"].includes(way));
+    return (
+      this.editable &&
+      settled &&
+      options.includes(way) &&
+      (way in outlines || ["result", "leave_out"].includes(way))
+    );
   }
 
   choose(asked) {

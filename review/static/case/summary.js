@@ -12,14 +12,22 @@ export const heading = (detail, reload) => [
   h("b", detail.patient.dicom_id),
   h(
     "span.facts",
-    [detail.birth_date && `born ${stamp(detail.birth_date)}`, detail.machine, stamp(detail.scanned), `case ${detail.id}`].filter(Boolean).join(" · "),
+    [
+      detail.birth_date && `born ${stamp(detail.birth_date)}`,
+      detail.machine,
+      stamp(detail.scanned),
+      `case ${detail.id}`,
+    ]
+      .filter(Boolean)
+      .join(" · "),
     detail.plan && [" · ", link(`#/plans/${detail.plan}`, detail.plan_label || "plan")],
   ),
   caseBadges(detail),
   h("span.spacer"),
   remedyButtons(detail, reload),
   button("Record", () => showRecord(detail)),
-  detail.structures.length > 0 && h("a.button", { href: `/api/cases/${detail.id}/report`, target: "_blank" }, "Report"),
+  detail.structures.length > 0 &&
+    h("a.button", { href: `/api/cases/${detail.id}/report`, target: "_blank" }, "Report"),
 ];
 
 /** The reasons that are about no one structure. */
@@ -33,8 +41,10 @@ export function banners(detail) {
   const banner = (tone, ...content) => h(`p.banner.${tone}`, content);
   const general = generalReasons(detail);
   return [
-    detail.state === "superseded" && banner("bad", "This result has been replaced. ", caseLink(detail.replaced_by)),
-    detail.stale_by && banner("warn", "Stale: this patient was scanned again later that day. ", caseLink(detail.stale_by)),
+    detail.state === "superseded" &&
+      banner("bad", "This result has been replaced. ", caseLink(detail.replaced_by)),
+    detail.stale_by &&
+      banner("warn", "Stale: this patient was scanned again later that day. ", caseLink(detail.stale_by)),
     general.length > 0 && banner(detail.state === "failed" ? "bad" : "warn", general.join(" ")),
     last &&
       banner(
@@ -58,7 +68,10 @@ function registrationFacts(figures) {
     "Jacobian, plan/today": `${fixed(figures.jacobian_min)} to ${fixed(figures.jacobian_max)}`,
     "Inverse consistency": `${fixed(figures.inverse_consistency_mm)} mm`,
   };
-  return h("dl", Object.entries(facts).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  return h(
+    "dl",
+    Object.entries(facts).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 }
 
 const EXPORT_COLUMNS = [
@@ -75,7 +88,11 @@ export const record = (detail) => [
 ];
 
 function showRecord(detail) {
-  const file = detail.structures.length > 0 && h("a.button", { href: `/api/cases/${detail.id}/rtstruct`, download: true }, "Download RTSTRUCT");
+  const file =
+    detail.structures.length > 0 &&
+    h("a.button", { href: `/api/cases/${detail.id}/rtstruct`, download: true }, "Download RTSTRUCT");
   const title = `Case ${detail.id}, revision ${detail.revision}`;
-  openDialog(title, h("div.buttons.corner", file, closeButton("Close")), record(detail)).classList.add("large");
+  openDialog(title, h("div.buttons.corner", file, closeButton("Close")), record(detail)).classList.add(
+    "large",
+  );
 }

@@ -10,7 +10,14 @@ const ROLES = [
 ];
 
 const password = (name, attributes) =>
-  h("input", { name, type: "password", autocomplete: "new-password", maxlength: 256, required: true, ...attributes });
+  h("input", {
+    name,
+    type: "password",
+    autocomplete: "new-password",
+    maxlength: 256,
+    required: true,
+    ...attributes,
+  });
 
 export async function accountPage() {
   const { name, role, expires } = session.me;
@@ -63,10 +70,15 @@ export async function usersPage({ reload }) {
       label: "Save",
       body: [
         field("Role", select({ name: "role" }, ROLES, role)),
-        field("New password", password("password", { required: false }), "Leave it empty to keep the present one."),
+        field(
+          "New password",
+          password("password", { required: false }),
+          "Leave it empty to keep the present one.",
+        ),
         h("label.choice", h("input", { type: "checkbox", name: "disabled", checked: disabled }), "Disabled"),
       ],
-      act: (typed) => save({ name, role: typed.role, password: typed.password || null, disabled: "disabled" in typed }),
+      act: (typed) =>
+        save({ name, role: typed.role, password: typed.password || null, disabled: "disabled" in typed }),
     });
   const columns = [
     ["Name", (user) => user.name],

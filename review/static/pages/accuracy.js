@@ -6,7 +6,8 @@ import { badge, caseLink, fixed, patientLink, percent, stamp } from "../format.j
 import { notice } from "../notice.js";
 
 const WORST = 50;
-const mean = (values) => (values.length ? values.reduce((sum, value) => sum + value, 0) / values.length : null);
+const mean = (values) =>
+  values.length ? values.reduce((sum, value) => sum + value, 0) / values.length : null;
 const belowBound = (row) => row.true_dice < row.dice_lower_bound;
 const missed = (row) => row.true_dice < row.threshold && row.dice_lower_bound >= row.threshold;
 
@@ -16,7 +17,12 @@ const COLUMNS = [
   ["True", (row) => fixed(row.true_dice), "number"],
   ["Predicted", (row) => fixed(row.predicted_dice), "number"],
   ["Bound", (row) => fixed(row.dice_lower_bound), "number"],
-  ["", (row) => (missed(row) ? badge("bad", "Score missed it") : belowBound(row) && badge("warn", "Below bound")), "tight"],
+  [
+    "",
+    (row) =>
+      missed(row) ? badge("bad", "Score missed it") : belowBound(row) && badge("warn", "Below bound"),
+    "tight",
+  ],
 ];
 
 export async function accuracyPage({ query }) {
@@ -30,13 +36,29 @@ export async function accuracyPage({ query }) {
       "div.bar",
       h("h1", "True against predicted Dice"),
       h("span.spacer"),
-      unedited > 0 && link(query.all ? "#/accuracy" : "#/accuracy?all=1", `${query.all ? "Leave out" : "Include"} ${unedited} that came back unedited`),
-      may("admin") && returned.length > 0 && h("a.button", { href: "/api/corrections.zip", download: true }, "Export for training"),
+      unedited > 0 &&
+        link(
+          query.all ? "#/accuracy" : "#/accuracy?all=1",
+          `${query.all ? "Leave out" : "Include"} ${unedited} that came back unedited`,
+        ),
+      may("admin") &&
+        returned.length > 0 &&
+        h("a.button", { href: "/api/corrections.zip", download: true }, "Export for training"),
     ),
     notice(),
     rows.length
-      ? [tiles(rows), h("div.columns", card("Each contour; ▲ is below its bound", scatter(rows)), card("Most overrated first", table(COLUMNS, worst.slice(0, WORST))))]
-      : h("p.empty", "No corrected contours have come back yet. Export a corrected structure set, drawn on the CBCT, from the planning system to Couchside."),
+      ? [
+          tiles(rows),
+          h(
+            "div.columns",
+            card("Each contour; ▲ is below its bound", scatter(rows)),
+            card("Most overrated first", table(COLUMNS, worst.slice(0, WORST))),
+          ),
+        ]
+      : h(
+          "p.empty",
+          "No corrected contours have come back yet. Export a corrected structure set, drawn on the CBCT, from the planning system to Couchside.",
+        ),
   );
 }
 
@@ -44,13 +66,19 @@ const tiles = (rows) =>
   h(
     "div.tiles",
     tile("Contours", rows.length, `cases: ${new Set(rows.map((row) => row.case)).size}`),
-    tile("Mean absolute error", fixed(mean(rows.map((row) => Math.abs(row.true_dice - row.predicted_dice))), 3)),
+    tile(
+      "Mean absolute error",
+      fixed(mean(rows.map((row) => Math.abs(row.true_dice - row.predicted_dice))), 3),
+    ),
     tile("At or above their bound", percent(mean(rows.map((row) => Number(!belowBound(row)))))),
     tile("Missed by the score", rows.filter(missed).length, "true Dice under a threshold that the bound met"),
   );
 
 function scatter(rows) {
-  const axis = { ticks: ticks([0.7, 1, ...rows.flatMap((row) => [row.true_dice, row.predicted_dice])], 6), format: fixed };
+  const axis = {
+    ticks: ticks([0.7, 1, ...rows.flatMap((row) => [row.true_dice, row.predicted_dice])], 6),
+    format: fixed,
+  };
   const points = rows.map((row) => ({
     x: row.predicted_dice,
     y: row.true_dice,
@@ -62,7 +90,10 @@ function scatter(rows) {
     label: "True against predicted Dice",
     x: { ...axis, title: "Predicted Dice" },
     y: { ...axis, title: "True Dice" },
-    series: [{ kind: "dashed", points: axis.ticks.map((tick) => ({ x: tick, y: tick })) }, { kind: "dots", points }],
+    series: [
+      { kind: "dashed", points: axis.ticks.map((tick) => ({ x: tick, y: tick })) },
+      { kind: "dots", points },
+    ],
     width: 560,
     height: 420,
   });

@@ -4,7 +4,8 @@ import { caseLink, time, words } from "../format.js";
 
 const PAGE = 100;
 
-const isBlank = (value) => value == null || value === "" || (typeof value === "object" && !Object.keys(value).length);
+const isBlank = (value) =>
+  value == null || value === "" || (typeof value === "object" && !Object.keys(value).length);
 
 function spell(value) {
   if (Array.isArray(value)) return value.map(spell).join(", ").replaceAll("., ", ". ");
@@ -25,20 +26,40 @@ export async function auditPage({ query }) {
   function onsubmit(submitted) {
     submitted.preventDefault();
     const typed = Object.fromEntries(new FormData(submitted.target));
-    location.hash = address("#/audit", { ...typed, event: typed.event.trim().toLowerCase().replaceAll(" ", "_") });
+    location.hash = address("#/audit", {
+      ...typed,
+      event: typed.event.trim().toLowerCase().replaceAll(" ", "_"),
+    });
   }
   const filters = h(
     "form.bar",
     { onsubmit },
-    h("input", { name: "case", type: "number", min: 1, value: query.case, placeholder: "Case", "aria-label": "Case" }),
+    h("input", {
+      name: "case",
+      type: "number",
+      min: 1,
+      value: query.case,
+      placeholder: "Case",
+      "aria-label": "Case",
+    }),
     h("input", { name: "event", value: query.event, placeholder: "Event", "aria-label": "Event" }),
     h("button", "Filter"),
   );
   const older = events.length === PAGE && address("#/audit", { ...query, before: events.at(-1).id });
   return h(
     "div.page",
-    h("div.bar", h("h1", "Audit trail"), h("span.spacer"), filters, h("a.button", { href: "/api/audit.csv", download: true }, "Export all as CSV")),
-    table(EVENT_COLUMNS.toSpliced(2, 0, ["Case", (row) => caseLink(row.case), "tight"]), events, "No event matches."),
+    h(
+      "div.bar",
+      h("h1", "Audit trail"),
+      h("span.spacer"),
+      filters,
+      h("a.button", { href: "/api/audit.csv", download: true }, "Export all as CSV"),
+    ),
+    table(
+      EVENT_COLUMNS.toSpliced(2, 0, ["Case", (row) => caseLink(row.case), "tight"]),
+      events,
+      "No event matches.",
+    ),
     older && h("div.buttons", h("a.button", { href: older }, "Older")),
   );
 }

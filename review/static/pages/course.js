@@ -3,7 +3,18 @@ import { get, may, send } from "../api.js";
 import { chart, ticks } from "../chart.js";
 import { ask } from "../dialog.js";
 import { button, card, h, link, table } from "../dom.js";
-import { badge, caseLink, change, fixed, length, personName, stamp, stateBadge, time, words } from "../format.js";
+import {
+  badge,
+  caseLink,
+  change,
+  fixed,
+  length,
+  personName,
+  stamp,
+  stateBadge,
+  time,
+  words,
+} from "../format.js";
 import { notice } from "../notice.js";
 import { planBadges } from "./plan.js";
 
@@ -12,12 +23,14 @@ const NOTABLE = { body: 0.05, other: 0.15 };
 export async function coursePage({ id, reload }) {
   const { patient, plans, fractions, expected } = await get(`/patients/${id}`);
   const confirmed = (label, text, act) =>
-    may("reviewer") && button(label, () => ask({ title: label, label, body: h("p", text), act: () => act().then(reload) }));
+    may("reviewer") &&
+    button(label, () => ask({ title: label, label, body: h("p", text), act: () => act().then(reload) }));
   const mark = (plan) => () => send(`/patients/${id}/active`, { plan });
   const activation = (plan) =>
     plan.active
       ? confirmed("Clear active", `“${plan.label}” is no longer marked as the plan in use.`, mark(null))
-      : plan.state === "ready" && confirmed("Mark active", `“${plan.label}” is marked as the plan in use.`, mark(plan.id));
+      : plan.state === "ready" &&
+        confirmed("Mark active", `“${plan.label}” is marked as the plan in use.`, mark(plan.id));
   const planColumns = [
     ["Plan", (plan) => link(`#/plans/${plan.id}`, plan.label || "No label")],
     ["CT of", (plan) => stamp(plan.ct_scanned)],
@@ -26,7 +39,9 @@ export async function coursePage({ id, reload }) {
     ["", activation, "tight"],
   ];
   const withdraw = (row) =>
-    confirmed("Withdraw", `A change in the volume of ${row.structure} flags cases again.`, () => send(`/expected/${row.id}`, {}, "DELETE"));
+    confirmed("Withdraw", `A change in the volume of ${row.structure} flags cases again.`, () =>
+      send(`/expected/${row.id}`, {}, "DELETE"),
+    );
   const expectedColumns = [
     ["Structure", (row) => row.structure],
     ["Accepted", (row) => change(row.volume_change)],
@@ -39,7 +54,8 @@ export async function coursePage({ id, reload }) {
     h("div.bar", h("h1", personName(patient.name)), h("span", patient.dicom_id)),
     card("Plans", table(planColumns, plans, "No plan has arrived for this patient.")),
     expected.length > 0 && card("Changes accepted for the course", table(expectedColumns, expected)),
-    fractions.length > 0 && card("By fraction, largest change first", notice(fractions.at(-1).case), trends(fractions)),
+    fractions.length > 0 &&
+      card("By fraction, largest change first", notice(fractions.at(-1).case), trends(fractions)),
     card("Scans", table(FRACTION_COLUMNS, fractions.toReversed(), "No scan has been adapted yet.")),
   );
 }
@@ -49,7 +65,14 @@ const FRACTION_COLUMNS = [
   ["Scanned", (row) => stamp(row.scanned)],
   ["Case", (row) => caseLink(row.case)],
   ["State", (row) => [stateBadge(row.state), row.stale && badge("warn", "Stale")]],
-  ["Flagged", (row) => Object.keys(row.structures).filter((name) => row.structures[name].flagged).join(", ") || "–", "wide"],
+  [
+    "Flagged",
+    (row) =>
+      Object.keys(row.structures)
+        .filter((name) => row.structures[name].flagged)
+        .join(", ") || "–",
+    "wide",
+  ],
 ];
 
 function trends(fractions) {
@@ -61,17 +84,56 @@ function trends(fractions) {
       .filter((each) => each.structures[name]?.volume_cc != null)
       .map((each) => ({ ...each, ...each.structures[name] }));
     const last = history.at(-1);
-    return { name, history, last, weight: Math.abs(last?.volume_change ?? 0) / (NOTABLE[last?.role] ?? NOTABLE.other) };
+    return {
+      name,
+      history,
+      last,
+      weight: Math.abs(last?.volume_change ?? 0) / (NOTABLE[last?.role] ?? NOTABLE.other),
+    };
   });
-  const x = { ticks: ticks([1, 2, fractions.at(-1).number], 7, 1), format: (number) => (number ? String(number) : "") };
+  const x = {
+    ticks: ticks([1, 2, fractions.at(-1).number], 7, 1),
+    format: (number) => (number ? String(number) : ""),
+  };
   const columns = [
     ["Structure", summary, "who"],
-    ["Volume against the plan, by fraction", (row) => trend(row, x, (m) => m.volume_change, [-0.1, 0.1], change)],
-    ["Centroid shift, mm", (row) => trend(row, x, (m) => length(m.shift_mm), [0, 4], (mm) => fixed(mm, 1))],
-    ["Dice bound, and its threshold (dashed)", (row) => trend(row, x, (m) => m.dice_lower_bound, [0.8, 1], fixed, (m) => m.threshold)],
+    [
+      "Volume against the plan, by fraction",
+      (row) => trend(row, x, (m) => m.volume_change, [-0.1, 0.1], change),
+    ],
+    [
+      "Centroid shift, mm",
+      (row) =>
+        trend(
+          row,
+          x,
+          (m) => length(m.shift_mm),
+          [0, 4],
+          (mm) => fixed(mm, 1),
+        ),
+    ],
+    [
+      "Dice bound, and its threshold (dashed)",
+      (row) =>
+        trend(
+          row,
+          x,
+          (m) => m.dice_lower_bound,
+          [0.8, 1],
+          fixed,
+          (m) => m.threshold,
+        ),
+    ],
   ];
   const sorted = rows.filter((row) => row.last).sort((a, b) => b.weight - a.weight);
-  return h("div.trends", table(columns, sorted), h("p.notice", "▲ marks a flagged structure. Rejected scans are left out. Click a point to open its case."));
+  return h(
+    "div.trends",
+    table(columns, sorted),
+    h(
+      "p.notice",
+      "▲ marks a flagged structure. Rejected scans are left out. Click a point to open its case.",
+    ),
+  );
 }
 
 const summary = ({ name, last, weight }) => [
@@ -90,5 +152,11 @@ function trend({ name, history }, x, valueOf, span, format, limitOf = () => null
       title: `Fraction ${each.number}, ${stamp(each.scanned)}: ${format(of(each))}`,
     }));
   const y = { ticks: ticks([...span, ...history.map(valueOf), ...history.map(limitOf)], 3), format };
-  return chart({ label: name, x, y, height: 100, series: [{ points: points(limitOf), kind: "dashed" }, { points: points(valueOf) }] });
+  return chart({
+    label: name,
+    x,
+    y,
+    height: 100,
+    series: [{ points: points(limitOf), kind: "dashed" }, { points: points(valueOf) }],
+  });
 }

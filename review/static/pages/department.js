@@ -37,7 +37,11 @@ export async function departmentPage({ query: { days = "90", machine = "" } }) {
       "div.tiles",
       tile("Cases", total.cases),
       tile("Flagged", percent(total.flag_rate), `${total.flagged} of ${total.cases}`),
-      tile("Scan to result, median", seconds(total.median_seconds), `95th percentile ${seconds(total.p95_seconds)}`),
+      tile(
+        "Scan to result, median",
+        seconds(total.median_seconds),
+        `95th percentile ${seconds(total.p95_seconds)}`,
+      ),
       tile("Flag to decision, median", duration(total.median_review_seconds)),
       tile("Mean predicted Dice", fixed(total.mean_dice, 3), "organs and targets"),
     ),
@@ -45,7 +49,13 @@ export async function departmentPage({ query: { days = "90", machine = "" } }) {
       h(
         "div.columns",
         byDay("Flag rate", daily, ["flag_rate"], [0, 0.2], percent),
-        byDay("Latency: median, and 95th percentile (dashed)", daily, ["median_seconds", "p95_seconds"], [0, 5], seconds),
+        byDay(
+          "Latency: median, and 95th percentile (dashed)",
+          daily,
+          ["median_seconds", "p95_seconds"],
+          [0, 5],
+          seconds,
+        ),
         byDay("Score drift: mean predicted Dice", daily, ["mean_dice"], [0.85, 0.95], fixed),
       ),
     card("By machine", table(MACHINE_COLUMNS, figures.machines, "No scan was adapted in this period.")),
@@ -62,7 +72,13 @@ function byDay(label, days, names, span, format) {
     })),
   }));
   const dates = series[0].points.map((point) => point.x);
-  const x = { ticks: ticks([...dates, Math.max(...dates) - 4], 5, 1), format: (day) => new Date(day * DAY_MS).toISOString().slice(5, 10) };
-  const y = { ticks: ticks([...span, ...series.flatMap(({ points }) => points.map((point) => point.y))]), format };
+  const x = {
+    ticks: ticks([...dates, Math.max(...dates) - 4], 5, 1),
+    format: (day) => new Date(day * DAY_MS).toISOString().slice(5, 10),
+  };
+  const y = {
+    ticks: ticks([...span, ...series.flatMap(({ points }) => points.map((point) => point.y))]),
+    format,
+  };
   return card(label, chart({ label, x, y, series, height: 220 }));
 }

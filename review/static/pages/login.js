@@ -16,7 +16,10 @@ export async function loginPage({ query: { token }, reload }) {
     form(
       (typed) => logIn(typed).then(reload),
       field("Name", h("input", { name: "name", autocomplete: "username", required: true, autofocus: true })),
-      field("Password", h("input", { name: "password", type: "password", autocomplete: "current-password", required: true })),
+      field(
+        "Password",
+        h("input", { name: "password", type: "password", autocomplete: "current-password", required: true }),
+      ),
       h("button.primary", "Log in"),
     ),
     h("p.notice", "Research software. An administrator adds users with ", h("code", "couchside users"), "."),

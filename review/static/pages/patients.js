@@ -11,7 +11,13 @@ const COLUMNS = [
 
 export async function patientsPage() {
   const rows = h("div");
-  const search = h("input", { type: "search", placeholder: "Name or ID", "aria-label": "Search", maxlength: 200, autofocus: true });
+  const search = h("input", {
+    type: "search",
+    placeholder: "Name or ID",
+    "aria-label": "Search",
+    maxlength: 200,
+    autofocus: true,
+  });
   search.oninput = async () => {
     const q = search.value;
     const found = await get("/patients", { q, limit: LIMIT });

@@ -1,13 +1,28 @@
 import { address, get, may, send } from "../api.js";
 import { ask } from "../dialog.js";
 import { button, card, h, link, put, select, table } from "../dom.js";
-import { STATES, badge, caseBadges, caseLink, duration, fixed, personName, stamp, time, words } from "../format.js";
+import {
+  STATES,
+  badge,
+  caseBadges,
+  caseLink,
+  duration,
+  fixed,
+  personName,
+  stamp,
+  time,
+  words,
+} from "../format.js";
 import { notice } from "../notice.js";
 import { remedyButtons } from "../remedies.js";
 import { watch } from "../watch.js";
 
 const LISTS = { open: "Open", quiet: "Quiet", all: "All cases" };
-const EMPTY = { open: "Nothing is waiting.", quiet: "No scan is without a plan, and none was dismissed.", all: "No scan has arrived yet." };
+const EMPTY = {
+  open: "Nothing is waiting.",
+  quiet: "No scan is without a plan, and none was dismissed.",
+  all: "No scan has arrived yet.",
+};
 const PAGE = 50;
 const SHOWN_REASONS = 2;
 
@@ -44,24 +59,39 @@ export async function queuePage({ query, signal }) {
 
   function draw(answer, others, chosen) {
     const tab = ([name, label]) =>
-      h("a", { href: address("#/queue", { list: name, ...chosen }), "aria-current": name === list && "page" }, label, " ", h("small", answer[name]));
+      h(
+        "a",
+        { href: address("#/queue", { list: name, ...chosen }), "aria-current": name === list && "page" },
+        label,
+        " ",
+        h("small", answer[name]),
+      );
     const pages = [
       offset > 0 && button("Previous", () => turnTo(Math.max(offset - PAGE, 0))),
       answer.more && button("Next", () => turnTo(offset + PAGE)),
     ];
-    const empty = Object.values(chosen).some(Boolean) ? `No case under “${LISTS[list]}” matches.` : EMPTY[list];
+    const empty = Object.values(chosen).some(Boolean)
+      ? `No case under “${LISTS[list]}” matches.`
+      : EMPTY[list];
     put(tabs, Object.entries(LISTS).map(tab));
     put(rows, table(columns(list, refresh), answer.cases, empty), h("div.buttons", pages));
     rows.querySelectorAll("tbody tr").forEach((row, i) => {
       row.className = answer.cases[i].urgency;
-      row.onclick = ({ target }) => void (target.closest("a, button") || (location.hash = `#/cases/${answer.cases[i].id}`));
+      row.onclick = ({ target }) =>
+        void (target.closest("a, button") || (location.hash = `#/cases/${answer.cases[i].id}`));
     });
     put(problems, others.length > 0 && card("Other problems", table(problemColumns(refresh), others)));
   }
 
   await refresh();
   watch.addEventListener("queue", refresh, { signal });
-  return h("div.page", h("div.bar", tabs, h("span.spacer"), filters, csv), rows, problems, h("footer", notice()));
+  return h(
+    "div.page",
+    h("div.bar", tabs, h("span.spacer"), filters, csv),
+    rows,
+    problems,
+    h("footer", notice()),
+  );
 }
 
 function filterForm({ q, state, machine, since, until }, machines, changed) {
@@ -69,9 +99,20 @@ function filterForm({ q, state, machine, since, until }, machines, changed) {
   return h(
     "form.bar",
     { oninput: changed, onsubmit: (event) => event.preventDefault() },
-    h("input", { type: "search", name: "q", value: q, maxlength: 200, placeholder: "Name or ID", "aria-label": "Search" }),
+    h("input", {
+      type: "search",
+      name: "q",
+      value: q,
+      maxlength: 200,
+      placeholder: "Name or ID",
+      "aria-label": "Search",
+    }),
     select({ name: "state", "aria-label": "State" }, [["", "Any state"], ...states], state),
-    select({ name: "machine", "aria-label": "Machine" }, [["", "Any machine"], ...machines.map((name) => [name, name])], machine),
+    select(
+      { name: "machine", "aria-label": "Machine" },
+      [["", "Any machine"], ...machines.map((name) => [name, name])],
+      machine,
+    ),
     h("label", "From ", h("input", { type: "date", name: "since", value: since })),
     h("label", "to ", h("input", { type: "date", name: "until", value: until })),
   );
@@ -81,20 +122,39 @@ const columns = (list, refresh) => [
   list === "open"
     ? ["Waiting", (row) => [h("time", { datetime: row.received }), urgency(row)], "tight"]
     : ["Received", (row) => time(row.received), "tight"],
-  ["Patient", ({ id, patient }) => [link(`#/cases/${id}`, h("b", personName(patient.name))), h("small", patient.dicom_id)], "who"],
+  [
+    "Patient",
+    ({ id, patient }) => [
+      link(`#/cases/${id}`, h("b", personName(patient.name))),
+      h("small", patient.dicom_id),
+    ],
+    "who",
+  ],
   ["Machine", (row) => [row.machine, h("small", stamp(row.scanned))], "tight"],
   ["State", (row) => h("div.stack", caseBadges(row)), "tight"],
-  [h("span", { title: "The lowest bound on the Dice of an organ or target" }, "Lowest score"), (row) => [h("b", fixed(row.lowest_bound)), h("small", row.lowest_structure)]],
+  [
+    h("span", { title: "The lowest bound on the Dice of an organ or target" }, "Lowest score"),
+    (row) => [h("b", fixed(row.lowest_bound)), h("small", row.lowest_structure)],
+  ],
   ["Reason", reasons, "wide"],
-  ["", (row) => h("div.buttons", row.remedies.includes("review") && review(row), remedyButtons(row, refresh)), "tight"],
+  [
+    "",
+    (row) => h("div.buttons", row.remedies.includes("review") && review(row), remedyButtons(row, refresh)),
+    "tight",
+  ],
 ];
 
-const urgency = (row) => row.urgency === "now" && h("small.warn", row.opened ? "Urgent, opened" : "Urgent, unseen");
-const review = (row) => h("a.button.primary", { href: `#/cases/${row.id}` }, may("reviewer") ? "Review" : "View");
+const urgency = (row) =>
+  row.urgency === "now" && h("small.warn", row.opened ? "Urgent, opened" : "Urgent, unseen");
+const review = (row) =>
+  h("a.button.primary", { href: `#/cases/${row.id}` }, may("reviewer") ? "Review" : "View");
 
 function reasons({ reasons: all }) {
   const more = all.length - SHOWN_REASONS;
-  return [all.slice(0, SHOWN_REASONS).map((reason) => h("div", reason)), more > 0 && h("small", `and ${more} more`)];
+  return [
+    all.slice(0, SHOWN_REASONS).map((reason) => h("div", reason)),
+    more > 0 && h("small", `and ${more} more`),
+  ];
 }
 
 const KINDS = { alert: "Alert", refused: "Refused", plan: "Plan", ct: "Planning CT" };
@@ -103,7 +163,11 @@ const problemColumns = (refresh) => [
   ["Kind", (problem) => badge(problem.kind === "alert" ? "bad" : "warn", KINDS[problem.kind]), "tight"],
   ["About", (problem) => problem.about],
   ["Reason", (problem) => problem.reason, "wide"],
-  ["", (problem) => [caseLink(problem.case), problem.series && may("reviewer") && acceptCt(problem, refresh)], "tight"],
+  [
+    "",
+    (problem) => [caseLink(problem.case), problem.series && may("reviewer") && acceptCt(problem, refresh)],
+    "tight",
+  ],
 ];
 
 const acceptCt = ({ about, reason, series }, refresh) =>

@@ -1,8 +1,17 @@
 // Colour scales, as tables from a 16-bit voxel to a pixel. None rests on telling red from green.
 import { clamp } from "./space.js";
 
-export const ERROR_SCALE = [[60, 130, 255], [235, 235, 235], [255, 215, 0], [255, 70, 0]];
-export const JACOBIAN_SCALE = [[40, 120, 255], [128, 128, 128], [255, 140, 0]];
+export const ERROR_SCALE = [
+  [60, 130, 255],
+  [235, 235, 235],
+  [255, 215, 0],
+  [255, 70, 0],
+];
+export const JACOBIAN_SCALE = [
+  [40, 120, 255],
+  [128, 128, 128],
+  [255, 140, 0],
+];
 export const JACOBIAN_RANGE = 1.5;
 
 export const css = (rgb) => `rgb(${rgb.join(" ")})`;

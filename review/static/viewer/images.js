@@ -33,7 +33,9 @@ export function paintScans(pane, { scans, fusion, mix, greys, registration }) {
 }
 
 function checkers({ plane, space }) {
-  const [columns, rows] = [plane.across, plane.down].map((a) => (space.size[a] * space.spacing[a]) / CHECKER_MM);
+  const [columns, rows] = [plane.across, plane.down].map(
+    (a) => (space.size[a] * space.spacing[a]) / CHECKER_MM,
+  );
   const path = new Path2D();
   for (let row = 0; row < rows; row++) {
     for (let column = row % 2; column < columns; column += 2) {

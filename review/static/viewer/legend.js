@@ -12,7 +12,12 @@ const stroke = (colour, width, dashes, label) =>
     svg(
       "svg",
       { width: 26, height: 8 },
-      svg("path", { d: "M0 4H26", stroke: colour, "stroke-width": width, "stroke-dasharray": dashes.join(" ") }),
+      svg("path", {
+        d: "M0 4H26",
+        stroke: colour,
+        "stroke-width": width,
+        "stroke-dasharray": dashes.join(" "),
+      }),
     ),
     label,
   );
@@ -49,14 +54,19 @@ function values({ active, state, space }) {
     plan && `CT ${plan.at(point)} HU`,
     overlay === "field" && !field.some(isNaN) && `moved ${Math.hypot(...field).toFixed(1)} mm`,
     overlay === "jacobian" && scans.jacobian && `Jacobian ${(scans.jacobian.at(point) / 1000).toFixed(2)}`,
-    `LPS ${space.toLps(point).map((mm) => mm.toFixed(1)).join(", ")}`,
+    `LPS ${space
+      .toLps(point)
+      .map((mm) => mm.toFixed(1))
+      .join(", ")}`,
   ];
   return [...(inside ? here : []), `W ${window.width} L ${window.level}`].filter(Boolean).join(" · ");
 }
 
 export function legend(viewer) {
   const [keys, readout] = [h("span.keys"), h("span.readout")];
-  viewer.addEventListener("change", () => put(keys, h("span.key", overlayKey(viewer.state)), outlineKeys(viewer.state)));
+  viewer.addEventListener("change", () =>
+    put(keys, h("span.key", overlayKey(viewer.state)), outlineKeys(viewer.state)),
+  );
   viewer.addEventListener("draw", () => (readout.textContent = values(viewer)));
   return h("div.legend", keys, readout);
 }

@@ -68,7 +68,9 @@ export class Outline {
   #cut(normal, position) {
     const { sliceAxis, stops } = this.space;
     const [along, heights] = [3 - normal - sliceAxis, stops[sliceAxis]];
-    const spans = new Map([...this.#slices].map(([k, loops]) => [k, crossings(loops, normal, position, along)]));
+    const spans = new Map(
+      [...this.#slices].map(([k, loops]) => [k, crossings(loops, normal, position, along)]),
+    );
     const point = (x, height) => AXES.map((a) => (a === along ? x : a === normal ? position : height));
     const lines = [];
     for (const [k, own] of spans) {
@@ -82,7 +84,8 @@ export class Outline {
             lines.push([...point(x, heights[k]), ...point(paired ? (x + met[0][end]) / 2 : x, edge)]);
           });
           if (paired) continue;
-          for (const [from, to] of uncovered(span, met)) lines.push([...point(from, edge), ...point(to, edge)]);
+          for (const [from, to] of uncovered(span, met))
+            lines.push([...point(from, edge), ...point(to, edge)]);
         }
       }
     }
@@ -95,12 +98,17 @@ function joined(segments, along, up) {
   const keyOf = (points, at) => points[at + along] + 8192 * points[at + up];
   const ends = new Map();
   for (const segment of segments) {
-    for (const key of [keyOf(segment, 0), keyOf(segment, 3)]) ends.get(key)?.push(segment) ?? ends.set(key, [segment]);
+    for (const key of [keyOf(segment, 0), keyOf(segment, 3)])
+      ends.get(key)?.push(segment) ?? ends.set(key, [segment]);
   }
   const [unused, lines] = [new Set(segments), []];
   for (const first of unused) {
     const line = first.slice(0, 3);
-    for (let next = first, key = keyOf(first, 0); next; next = ends.get(key).find((each) => unused.has(each))) {
+    for (
+      let next = first, key = keyOf(first, 0);
+      next;
+      next = ends.get(key).find((each) => unused.has(each))
+    ) {
       const far = keyOf(next, 0) === key ? 3 : 0;
       line.push(next[far], next[far + 1], next[far + 2]);
       key = keyOf(next, far);

@@ -35,7 +35,8 @@ function paintField(pane, scans) {
   for (let y = ARROW_PIXELS / 2; y < pane.height; y += ARROW_PIXELS) {
     for (let x = ARROW_PIXELS / 2; x < pane.width; x += ARROW_PIXELS) {
       const point = pane.pointAt(x, y);
-      if (AXES.some((a) => point[a] < 0 || point[a] > space.size[a] - 1) || scans.cbct.at(point) < -650) continue;
+      if (AXES.some((a) => point[a] < 0 || point[a] > space.size[a] - 1) || scans.cbct.at(point) < -650)
+        continue;
       const moved = AXES.map((a) => scans[`field_${"xyz"[a]}`].at(point) / 100);
       const [dx, dy] = [plane.across, plane.down].map((axis) =>
         AXES.reduce((sum, a) => sum + moved[a] * space.directions[axis][a], 0),
@@ -79,5 +80,7 @@ function expectedError(doubts, [x, y, z]) {
     nearest.sort((a, b) => a[0] - b[0]).splice(NEIGHBOURS);
   }
   const weights = nearest.map(([square]) => 1 / (Math.sqrt(square) + 1) ** 2);
-  return weights.reduce((sum, weight, i) => sum + weight * nearest[i][1], 0) / weights.reduce((a, b) => a + b);
+  return (
+    weights.reduce((sum, weight, i) => sum + weight * nearest[i][1], 0) / weights.reduce((a, b) => a + b)
+  );
 }

@@ -41,7 +41,10 @@ export class Pane {
 
   pixelOf(point) {
     const [[u, v], [u0, v0]] = [this.inMm(point), this.inMm(this.state.centre)];
-    return [this.width / 2 + (u - u0) * this.scale, this.height / 2 + (v - v0) * this.scale * this.plane.flip];
+    return [
+      this.width / 2 + (u - u0) * this.scale,
+      this.height / 2 + (v - v0) * this.scale * this.plane.flip,
+    ];
   }
 
   pointAt(x, y) {

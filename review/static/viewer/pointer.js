@@ -27,7 +27,8 @@ export function followPointer(viewer, pane) {
   function roll(event) {
     event.preventDefault();
     const pixels = event.deltaY * (event.deltaMode ? NOTCH_PIXELS : 1);
-    if (event.ctrlKey || event.metaKey) return viewer.zoomBy(1.004 ** -clamp(pixels, -50, 50), pointOf(event));
+    if (event.ctrlKey || event.metaKey)
+      return viewer.zoomBy(1.004 ** -clamp(pixels, -50, 50), pointOf(event));
     // A wheel's notch is one slice, however far the system makes it. A touchpad's small steps add up.
     rolled += pixels;
     if (Math.abs(rolled) < NOTCH_PIXELS) return;

@@ -2,8 +2,20 @@
 
 export const PLANES = {
   axial: { across: 0, down: 1, normal: 2, flip: 1, sides: { left: "R", right: "L", top: "A", bottom: "P" } },
-  coronal: { across: 0, down: 2, normal: 1, flip: -1, sides: { left: "R", right: "L", top: "S", bottom: "I" } },
-  sagittal: { across: 1, down: 2, normal: 0, flip: -1, sides: { left: "A", right: "P", top: "S", bottom: "I" } },
+  coronal: {
+    across: 0,
+    down: 2,
+    normal: 1,
+    flip: -1,
+    sides: { left: "R", right: "L", top: "S", bottom: "I" },
+  },
+  sagittal: {
+    across: 1,
+    down: 2,
+    normal: 0,
+    flip: -1,
+    sides: { left: "A", right: "P", top: "S", bottom: "I" },
+  },
 };
 
 export const AXES = [0, 1, 2];

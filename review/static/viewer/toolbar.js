@@ -1,7 +1,13 @@
 import { button, h, put, select } from "../dom.js";
 import { WINDOWS } from "./viewer.js";
 
-export const FUSIONS = { cbct: "CBCT", blend: "Blend", checker: "Checker", spyglass: "Spyglass", plan: "Plan CT" };
+export const FUSIONS = {
+  cbct: "CBCT",
+  blend: "Blend",
+  checker: "Checker",
+  spyglass: "Spyglass",
+  plan: "Plan CT",
+};
 const OVERLAYS = { none: "No overlay", doubt: "Expected error", field: "Deformation", jacobian: "Jacobian" };
 const REGISTRATIONS = { deform: "Deformed", rigid: "Rigid" };
 
@@ -20,8 +26,10 @@ export function toolbar(viewer, deformable) {
   const flip = (name) => () => viewer.set({ [name]: !state[name] });
   const fitSelected = () => viewer.fit(state.selected?.outlines[state.selected.choice]);
 
-  const windows = menu("Window (W)", Object.keys(WINDOWS).map((name) => [name, name]), (name) =>
-    viewer.setWindow(WINDOWS[name]),
+  const windows = menu(
+    "Window (W)",
+    Object.keys(WINDOWS).map((name) => [name, name]),
+    (name) => viewer.setWindow(WINDOWS[name]),
   );
   windows.append(h("option", { value: "", hidden: true }, "Custom"));
   const overlay = menu("Overlay (O)", overlays, (overlay) => viewer.set({ overlay }));
@@ -38,7 +46,9 @@ export function toolbar(viewer, deformable) {
     "aria-label": "Share of the planning CT",
     oninput: () => viewer.set({ mix: mix.valueAsNumber }),
   });
-  const compare = button("Compare", flip("compare"), "", { title: "Show the structure's other outlines (C)" });
+  const compare = button("Compare", flip("compare"), "", {
+    title: "Show the structure's other outlines (C)",
+  });
   const outlines = button("Outlines", flip("bare"), "", { title: "Show or hide all outlines (H)" });
   const solo = button("Solo", flip("solo"), "", { title: "Show only the selected structure (S)" });
   const zoom = button("Zoom", () => (state.zoom === 1 ? fitSelected() : viewer.fit()), "", {
@@ -48,13 +58,27 @@ export function toolbar(viewer, deformable) {
   viewer.addEventListener("change", () => {
     [windows.value, overlay.value, registration.value] = [presetName(), state.overlay, state.registration];
     for (const each of fusions) each.ariaPressed = each.value === state.fusion;
-    [compare.ariaPressed, outlines.ariaPressed, zoom.ariaPressed] = [state.compare, !state.bare, state.zoom !== 1];
+    [compare.ariaPressed, outlines.ariaPressed, zoom.ariaPressed] = [
+      state.compare,
+      !state.bare,
+      state.zoom !== 1,
+    ];
     solo.ariaPressed = state.solo;
-    [mix.value, mix.hidden, registration.hidden] = [state.mix, state.fusion !== "blend", state.fusion === "cbct"];
+    [mix.value, mix.hidden, registration.hidden] = [
+      state.mix,
+      state.fusion !== "blend",
+      state.fusion === "cbct",
+    ];
   });
   viewer.set({ registration: registrations[0][0] });
 
-  const cycle = (name, pairs) => () => viewer.set({ [name]: after(pairs.map(([value]) => value), state[name]) });
+  const cycle = (name, pairs) => () =>
+    viewer.set({
+      [name]: after(
+        pairs.map(([value]) => value),
+        state[name],
+      ),
+    });
   const scroll = (steps) => () => viewer.scroll(viewer.active, steps);
   const shortcuts = [
     [["ArrowUp"], "Next slice", scroll(1)],
@@ -75,5 +99,8 @@ export function toolbar(viewer, deformable) {
     [["h"], "Hide or show all outlines", flip("bare")],
   ];
   const groups = [h("div.segments", fusions), registration, mix, h("span.spacer"), windows, overlay];
-  return { element: put(h("div.toolbar"), groups, h("div.segments", outlines, solo, compare, zoom)), shortcuts };
+  return {
+    element: put(h("div.toolbar"), groups, h("div.segments", outlines, solo, compare, zoom)),
+    shortcuts,
+  };
 }

@@ -38,7 +38,10 @@ export class Viewer extends EventTarget {
     };
     this.panes = Object.keys(PLANES).map((name) => new Pane(name, space, this.state));
     this.active = this.panes[0];
-    this.element = h("div.panes", this.panes.map((pane) => pane.element));
+    this.element = h(
+      "div.panes",
+      this.panes.map((pane) => pane.element),
+    );
     const resizes = new ResizeObserver(() => {
       for (const pane of this.panes) pane.measure();
       this.#draw();

@@ -26,7 +26,9 @@ export class Volume {
   }
 
   at(point) {
-    return this.voxels[AXES.reduce((sum, a) => sum + Math.round(this.#along(a, point[a])) * this.strides[a], 0)];
+    return this.voxels[
+      AXES.reduce((sum, a) => sum + Math.round(this.#along(a, point[a])) * this.strides[a], 0)
+    ];
   }
 
   /** Return the values on a plane, row by row, interpolated along its normal. */
