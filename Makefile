@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/couchside demo
 
+# One process per core is quicker than one process on all of them.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

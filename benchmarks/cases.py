@@ -20,7 +20,7 @@ from couchside.simulation.course import Course, save_files
 from couchside.simulation.phantom import make_phantom
 from couchside.tensors import grid_points
 
-_SCORED = ("Bone_Mandible", "Parotid_L", "Parotid_R", "Brainstem", "SpinalCord")
+SCORED = ("Bone_Mandible", "Parotid_L", "Parotid_R", "Brainstem", "SpinalCord")
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -48,9 +48,7 @@ def make_case(folder: Path, seed: int) -> Path:
     save_files(fraction.files, folder / "cbct")
     grid = fraction.volume.grid
     seen = find_field_of_view(fraction.volume, "CBCT").depth_on(grid, cpu) > 0
-    masks = {
-        name: (fraction.motion.pull(patient.organs[name].distance, grid) < 0).numpy() for name in _SCORED
-    }
+    masks = {name: (fraction.motion.pull(patient.organs[name].distance, grid) < 0).numpy() for name in SCORED}
     np.savez_compressed(
         folder / "truth.npz", allow_pickle=False, affine=grid.affine, field_of_view=seen.numpy(), **masks
     )

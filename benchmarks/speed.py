@@ -16,7 +16,7 @@ from pydicom import uid
 from pynetdicom import AE, evt
 
 import couchside
-from benchmarks.cases import given_or_phantoms, parser
+from benchmarks.cases import SCORED, given_or_phantoms, parser
 from benchmarks.peer import time_simpleitk
 from cli.demo import free_ports, wait_for_case
 from cli.supervisor import Supervisor
@@ -56,6 +56,17 @@ def crowded_plan(case: Path, source: PlanInput, folder: Path) -> Path:
     structures.append(
         Structure("Body", trace(-500.5 - ct.array.astype(np.float32), ct.grid), roi_type="EXTERNAL")
     )
+    return _save_plan(case, structures, folder)
+
+
+def seven_organs(case: Path, source: PlanInput, folder: Path) -> Path:
+    """Save the plan with five organs, and copies of its parotids that stand in for two more glands."""
+    own = {structure.name: structure for structure in source.structures}
+    copies = [replace(own[f"Parotid_{side}"], name=f"Glnd_Submand_{side}") for side in "LR"]
+    return _save_plan(case, [*(own[name] for name in SCORED), *copies], folder)
+
+
+def _save_plan(case: Path, structures: list[Structure], folder: Path) -> Path:
     slices = [data for data in _files(case / "plan") if b"RTSTRUCT" not in data[:2000]]
     return save_files([*slices, structure_file(structures, slices)], folder)
 
@@ -71,6 +82,9 @@ def time_library(case: Path, scratch: Path, device: Any, times: Times) -> None:
     for stage, seconds in report.seconds.items():
         times[f"  {stage}"].append(seconds)
     source, cbct = read_plan(read_folder(case / "plan")), read_cbct(read_folder(case / "cbct"))
+    seven = adapt(seven_organs(case, source, scratch / "seven"), "Python, warm: seven organs").report
+    for stage in ("refinement", "quality"):
+        times[f"  {stage} of seven"].append(seven.seconds[stage])
     adapt(crowded_plan(case, source, scratch / "crowded"), "Python, warm: 60 structures and a body")
 
     start = time.perf_counter()

@@ -1,6 +1,7 @@
 """List every structure of a plan with what was done to it."""
 
 from collections.abc import Mapping
+from itertools import count
 
 from couchside.contours.carry import Carried, plain_action, registration_for
 from couchside.contours.distance import Shape
@@ -10,7 +11,7 @@ from couchside.registration.align import Registration
 from couchside.report import StructureReport
 from couchside.rulebook import Action
 
-_WHOLE = 0.995  # a share in view above which a structure is not partial
+WHOLE = 0.995  # a share in view above which a structure is not partial
 _SLIVER = 0.1  # and one below which its size means little
 _MAX_NAME = 64
 
@@ -18,7 +19,7 @@ _MAX_NAME = 64
 def describe(
     plan: Plan, registration: Registration, carried: Mapping[str, Carried], points: Mapping[str, list[Array]]
 ) -> dict[str, StructureReport]:
-    entries = {}
+    entries, taken = {}, set(plan.rules)
     for structure in plan.structures:
         name, rule = structure.name, plan.rules[structure.name]
         entry = entries[name] = StructureReport(
@@ -30,7 +31,7 @@ def describe(
             _measure(entry, plan.shapes[name], carried[name])
         elif structure.points:
             entry.seen = round(len(points.get(name, [])) / len(structure.points), 3)
-        entry.partial = entry.seen is not None and entry.seen < _WHOLE
+        entry.partial = entry.seen is not None and entry.seen < WHOLE
         if entry.volume_cc is not None or name in points:
             done = (
                 carried[name].action
@@ -38,7 +39,8 @@ def describe(
                 else plain_action(registration_for(rule.action, registration))
             )
             entry.rule = done.value
-            entry.exported_as = _mark_partial(name) if entry.partial and not rule.runs_past else name
+            entry.exported_as = _mark_partial(name, taken) if entry.partial and not rule.runs_past else name
+            taken.add(entry.exported_as)
         elif entry.seen is not None:
             entry.notes.append(
                 "too thin to show on the CBCT's planes"
@@ -58,7 +60,7 @@ def _measure(entry: StructureReport, planned: Shape, carried: Carried) -> None:
     entry.volume_cc = round(today.volume_cc, 3)
     # A cut structure is compared with the same part of the plan's.
     same_part = planned.interior
-    if carried.seen < _WHOLE:
+    if carried.seen < WHOLE:
         same_part = same_part[
             carried.registration.cbct.field_of_view.depth_mm(transform.inverse(same_part)) > 0
         ]
@@ -68,9 +70,10 @@ def _measure(entry: StructureReport, planned: Shape, carried: Carried) -> None:
         entry.shift_mm = [round(mm, 1) for mm in shift.tolist()]
 
 
-def _mark_partial(name: str) -> str:
-    """Add TG-263's tilde, which stands before the side: `Parotid~_L`."""
+def _mark_partial(name: str, taken: set[str]) -> str:
+    """Add TG-263's tilde, which stands before the side: `Parotid~_L`, or `Parotid~2_L` if that is taken."""
     if "~" in name:
         return name
     root, side = (name[:-2], name[-2:]) if name.endswith(("_L", "_R")) else (name, "")
-    return f"{root[: _MAX_NAME - 1 - len(side)]}~{side}"
+    ends = (f"~{number if number > 1 else ''}{side}" for number in count(1))
+    return next(marked for end in ends if (marked := root[: _MAX_NAME - len(end)] + end) not in taken)

@@ -86,6 +86,7 @@ def test_each_structure_gets_its_rule(course, fraction, models, patient):
         Structure("Clip", points=[clip]),
         Structure("PTV56", column),
         Structure("Nodes_L", column),
+        Structure("PTV56~", column),
         Structure("Lung", column[:3]),
         Structure("Undrawn"),
     )
@@ -99,7 +100,8 @@ def test_each_structure_gets_its_rule(course, fraction, models, patient):
         "Couch": ("leave_out", None),
         "Isocentre": ("leave_out", None),
         "Clip": ("deform", "Clip"),
-        "PTV56": ("deform", "PTV56~"),
+        "PTV56": ("deform", "PTV56~2"),
+        "PTV56~": ("deform", "PTV56~"),
         "Nodes_L": ("deform", "Nodes~_L"),
         "Lung": ("leave_out", None),
         "Undrawn": ("leave_out", None),

@@ -12,10 +12,9 @@ from scipy import ndimage
 
 from couchside.contours.carry import carry
 from couchside.geometry import Grid
-from couchside.refinement import refine
 from couchside.refinement.correction import guarded
 from couchside.refinement.published import PublishedRefiner
-from couchside.registration.align import register
+from couchside.registration.align import Registration, register
 from couchside.registration.images import prepare_scan
 from couchside.report import Options
 from couchside.simulation.motion import smooth_noise
@@ -62,7 +61,9 @@ def only(plan, *names):
 
 
 @torch.inference_mode()
-def test_the_anatomy_stage_acts_on_doubtful_organs_that_it_knows(plan, registration, models, monkeypatch):
+def test_the_anatomy_stage_acts_only_on_other_bones_and_organs_that_it_knows(
+    plan, registration, models, monkeypatch
+):
     def radii(shift_mm):
         network = copy.deepcopy(models.refiner)
         network.anatomy.head.weight.zero_()
@@ -70,13 +71,12 @@ def test_the_anatomy_stage_acts_on_doubtful_organs_that_it_knows(plan, registrat
         carried = carry(only(plan, "Parotid_L", "Parotid_R", "Glnd_Submand_L"), registration, network, {})
         return np.cbrt([each.contour.shown.volume_cc * 1000 / (4 / 3 * np.pi) for each in carried.values()])
 
-    without = radii(-3)  # on a good day it does not run
-    monkeypatch.setattr(refine, "DOUBTFUL_MM", 0)
+    without = radii(-3)  # on the patient's own plan it does not run
+    monkeypatch.setattr(Registration, "same_bones", False)
     np.testing.assert_allclose(radii(0), without, atol=0.05)
     left, right, unknown = radii(-3) - without
-    assert (
-        3 <= left < 5 and 3 <= right < 5
-    )  # distances level off outside, so a uniform answer reaches farther
+    # Distances level off outside, so a uniform answer reaches a little farther.
+    assert 3 <= left < 5 and 3 <= right < 5
     assert unknown == 0
 
 

@@ -10,6 +10,7 @@ from couchside.bundle import load_models
 from couchside.geometry import bounding_box
 from couchside.quality.evidence import POINT_FEATURES, WHOLE_FEATURES
 from couchside.quality.network import Predictor, dice_of
+from couchside.refinement.refine import TwoStageRefiner
 from couchside.training import loop, predictor, refiner
 from couchside.training.datasets import simulated_days, split
 from couchside.training.openkbp import read_published
@@ -52,7 +53,14 @@ def test_openkbp_days_leave_out_the_larynx_and_add_strangers_and_lumps(tmp_path,
         np.savez(tmp_path / f"pt_{number}.npz", ct=hu.numpy(), spacing=np.full(3, 4.0), **masks)
     dataset = simulated_days(tmp_path, days=2, held_out=False)
     between, _, same, _ = dataset.cases_of(dataset.patients)
-    assert set(refiner.surface_examples(between.make())) == {"between/Parotid_L"}
+    stranger = between.make()
+    assert set(refiner.surface_examples(stranger)) == {"between/Parotid_L"}
+    network = TwoStageRefiner(["Parotid"]).eval()
+    with torch.no_grad():
+        organs = list(refiner.anatomy_examples(network, stranger).items())
+    refiner.start_anatomy_from_surface(network)
+    refiner.train_anatomy(network, organs, 1e-3, 2, tmp_path / "checkpoint")
+    assert [organ for organ, _ in organs] == ["Parotid_L"] and network.anatomy.head.weight.any()
     save_sample(sample := same.make(), tmp_path / "sample")
     examples, again = (
         refiner.surface_examples(sample),

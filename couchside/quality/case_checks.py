@@ -1,12 +1,8 @@
 """Checks on the whole case that need no network. Each gives its reason in a physicist's words."""
 
-import torch.nn.functional as F
-
 from couchside.registration.align import Registration
-from couchside.registration.images import BONE_HU
 from couchside.registration.rigid import mirror_scores
 
-MIN_BONE_SIMILARITY = 0.7
 MIN_RIGID_SIMILARITY = 0.6
 MIN_SIMILARITY = 0.7
 MIN_OVERLAP = 0.6
@@ -20,10 +16,8 @@ def registration_reasons(registration: Registration) -> list[str]:
 
 
 def _identity_reasons(registration: Registration) -> list[str]:
-    report, rigid, reasons = registration.report, registration.rigid.coarse, []
-    # Deformation can fit one skull to another, and a rigid alignment cannot.
-    bones = rigid.similarity(F.max_pool3d((rigid.plan.hu.data > BONE_HU)[None].float(), 3, 1, 1)[0])
-    if bones < MIN_BONE_SIMILARITY:
+    report, bones, reasons = registration.report, registration.bone_similarity, []
+    if not registration.same_bones:
         reasons.append(
             f"The bones do not match the planning CT's (similarity {bones:.2f}): this may be another patient."
         )

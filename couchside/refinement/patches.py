@@ -74,9 +74,9 @@ def cut_patch(guide: Shape, transform: Transform, scans: Comparison) -> Patch | 
     return Patch(torch.stack(inputs), distance, steepness)
 
 
-def widen(patch: Patch, refined: Tensor, doubt: Tensor, scans: Comparison, extra_voxels: int = 0) -> Image:
+def widen(patch: Patch, shift: Tensor, doubt: Tensor, scans: Comparison, extra_voxels: int = 0) -> Image:
     """Return `ANATOMY_INPUTS` on voxels twice the size, with the organ's surroundings."""
-    fine = patch.guide.grid
+    fine, refined = patch.guide.grid, (patch.guide_mm + shift).clamp(-FAR_MM, FAR_MM)
     margin = 2 * (_CONTEXT_MM / fine.spacing_mm - _MARGIN_VOXELS)
     size = np.ceil((fine.size + margin) / 2 / SIZE_MULTIPLE) * SIZE_MULTIPLE + extra_voxels
     grid = fine.part(fine.size // 2 - size + 0.5, size, 2)

@@ -1,8 +1,9 @@
 """Our refiner. It takes one structure at a time, in two stages.
 
 The surface stage compares the two scans around any structure, and moves the surface to where the
-plan's anatomy lies today. Where it remains in doubt, the plan says little about today's scan. The
-anatomy stage then draws on what it has learnt of that organ in other patients.
+plan's anatomy lies today. If the scans show different bones, the plan is no more than an atlas, and
+the anatomy stage draws on what it has learnt of the organ in other patients. On the patient's own
+plan that would do harm, however doubtful the surface: it loses the planner's way of drawing.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from couchside.contours.distance import FAR_MM
 from couchside.refinement.correction import Correction, Guide, Refiner, guarded
 from couchside.refinement.network import SIZE_MULTIPLE, UNet
 from couchside.refinement.patches import (
@@ -23,13 +23,9 @@ from couchside.refinement.patches import (
     widen,
 )
 from couchside.registration.align import Registration
-from couchside.registration.comparison import Comparison
 from couchside.registration.images import WORKING_MM
 from couchside.rulebook import without_side
 from couchside.tensors import Image
-
-DOUBTFUL_MM = 0.5
-"""The surface stage's mean doubt above which the anatomy stage runs."""
 
 _REDRAWN_MM = 2.0  # a surface that moves this far keeps none of its guide's detail
 
@@ -46,7 +42,7 @@ class TwoStageRefiner(Refiner):
         corrections = {}
         for name, guide in guides.items():
             patch = cut_patch(guide.shape, registration.transform, registration.scans)
-            if patch and (correction := self._correct(patch, guide.organ or "", registration.scans)):
+            if patch and (correction := self._correct(patch, guide.organ or "", registration)):
                 corrections[name] = correction
         return corrections
 
@@ -59,15 +55,15 @@ class TwoStageRefiner(Refiner):
         )
         return shift * patch.valid, doubt
 
-    def _correct(self, patch: Patch, organ: str, scans: Comparison) -> Correction | None:
+    def _correct(self, patch: Patch, organ: str, registration: Registration) -> Correction | None:
         shift, doubt = self.follow_surface(patch)
-        refined = (patch.guide_mm + shift).clamp(-FAR_MM, FAR_MM)
-        if without_side(organ) not in self.organs or mean_doubt(patch, refined, doubt) < DOUBTFUL_MM:
+        if registration.same_bones or without_side(organ) not in self.organs:
             return guarded(
                 patch.guide, torch.ones_like(shift), shift * patch.steepness, shift, doubt, patch.valid
             )
 
-        wide = widen(patch, refined, doubt, scans)
+        scans = registration.scans
+        wide = widen(patch, shift, doubt, scans)
         kind = torch.tensor([self.organs.index(without_side(organ))], device=wide.device)
         further, doubt = (
             as_left(out[0], organ) for out in self.anatomy(as_left(wide.data, organ)[None], kind)
@@ -81,11 +77,6 @@ class TwoStageRefiner(Refiner):
         change = steepness * (further + torch.lerp(smooth, shift, keep))
         valid = Image(scans.valid, scans.grid).on(grid, outside=0).data
         return guarded(Image(guide, grid), keep, change, shift + further, doubt.clamp_min(0.05), valid)
-
-
-def mean_doubt(patch: Patch, refined: Tensor, doubt: Tensor) -> float:
-    near = patch.valid * (refined.abs() < WORKING_MM)
-    return float((doubt * near).sum() / near.sum().clamp_min(1))
 
 
 def as_left(data: Tensor, organ: str) -> Tensor:

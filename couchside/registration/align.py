@@ -10,12 +10,13 @@ from couchside.errors import RegistrationError
 from couchside.geometry import Array, apply_affine
 from couchside.registration.comparison import Comparison
 from couchside.registration.deformable import register_demons
-from couchside.registration.images import TISSUE_HU, Scan
+from couchside.registration.images import BONE_HU, TISSUE_HU, Scan
 from couchside.registration.rigid import register_rigidly
 from couchside.registration.transform import Transform, jacobian
 from couchside.report import Options, RegistrationReport
 
 _MIN_OVERLAP = 0.1
+_MIN_BONE_SIMILARITY = 0.7
 _WORSE_BY = 0.005  # in similarity: less than this is rounding
 
 
@@ -33,6 +34,16 @@ class Registration:
     def scans(self) -> Comparison:
         """Both scans on the CBCT's working grid."""
         return Comparison.of(self.cbct.finest, self.plan, self.transform)
+
+    @cached_property
+    def bone_similarity(self) -> float:
+        """Around the plan's bones, under the rigid part alone: deformation can fit one skull to another."""
+        scans = self.rigid.coarse
+        return scans.similarity(torch.max_pool3d((scans.plan.hu.data > BONE_HU)[None].float(), 3, 1, 1)[0])
+
+    @property
+    def same_bones(self) -> bool:
+        return self.bone_similarity >= _MIN_BONE_SIMILARITY
 
     @cached_property
     def rigid(self) -> "Registration":

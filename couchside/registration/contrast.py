@@ -1,5 +1,7 @@
 """Intensity correction: views of a scan that shading and HU offsets leave alone."""
 
+from weakref import WeakKeyDictionary
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from couchside.tensors import Image, resampler, separable
 _GAS_HU = -250  # below the surrounding tissue
 _SOFT_HU = (-150, 60)
 _LUMEN_HU = 30.0
+_normalised: WeakKeyDictionary[Level, Tensor] = WeakKeyDictionary()
 
 
 class Window:
@@ -45,7 +48,10 @@ class Window:
 
 
 def normalised(level: Level) -> Tensor:
-    return Window(level.valid, level.grid, 2 * level.mm).normalise(level.hu.data, 20.0)
+    """Return the level's local contrast, which is kept for as long as the level lives."""
+    if level not in _normalised:
+        _normalised[level] = Window(level.valid, level.grid, 2 * level.mm).normalise(level.hu.data, 20.0)
+    return _normalised[level]
 
 
 def soft_tissue_levels(finest: Level) -> list[Level]:

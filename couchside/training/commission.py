@@ -55,7 +55,7 @@ def train(dataset: Dataset, recipe: Recipe, base: Models | None, shop: Workshop)
         refining: Refiner = _published_refiner(groups, recipe, shop, key)
     else:
         refining = _our_refiner(groups["refiner"], base, steps, shop, key)
-    predicting = _predictor(groups["predictor"], refining, base, max(steps // 3, 1), shop, key)
+    predicting = _predictor(groups["predictor"], refining, base, max(steps // 6, 1), shop, key)
     baseline = (
         _baseline(groups["predictor"], recipe.baseline_side, max(steps // 30, 1), shop, key)
         if recipe.baseline_side
@@ -151,17 +151,12 @@ def _our_refiner(
     refiner.train_surface(first, examples, rate, steps, shop.file(f"surface stage-{key}"))
 
     parts = shop.examples(f"anatomy stage-{key}", cases, partial(refiner.anatomy_examples, first))
-    organs = {name: name.split("/", 1)[1] for part in parts for name in part}
-    network = _new(
-        TwoStageRefiner, shop, _known_organs(parent.organs, [organs[name] for part in parts for name in part])
-    )
+    organs = _known_organs(parent.organs, [organ for part in parts for organ in part])
+    network = _new(TwoStageRefiner, shop, organs)
     _inherit(network, first)
     if not parent.organs:
         refiner.start_anatomy_from_surface(network)
-    examples = [
-        pair for part in parts for pair in part.items() if without_side(organs[pair[0]]) in network.organs
-    ]
-    if len(examples) >= _MIN_EXAMPLES:
+    if examples := [pair for part in parts for pair in part.items() if without_side(pair[0]) in organs]:
         refiner.train_anatomy(network, examples, rate, steps, shop.file(f"anatomy stage-{key}"))
     return network
 

@@ -21,7 +21,7 @@ from couchside.refinement.patches import (
     steepness_of,
     widen,
 )
-from couchside.refinement.refine import DOUBTFUL_MM, TwoStageRefiner, as_left, mean_doubt
+from couchside.refinement.refine import TwoStageRefiner, as_left
 from couchside.registration.comparison import Comparison
 from couchside.rulebook import without_side
 from couchside.tensors import Image, gradient, tensor
@@ -29,7 +29,7 @@ from couchside.training.loop import fit, one_cycle
 from couchside.training.samples import Sample
 
 Examples = Sequence[tuple[str, Tensor]]
-"""Named `kind/structure`: a stage's inputs, with the true signed distance as a last channel."""
+"""A name, and a stage's inputs with the true signed distance as a last channel."""
 
 _SURFACE_CUBE, _SURFACE_BATCH = 32, 4
 _ANATOMY_CUBE, _ANATOMY_BATCH = 24, 6
@@ -67,18 +67,15 @@ def surface_examples(sample: Sample) -> dict[str, Tensor]:
 
 
 def anatomy_examples(refiner: TwoStageRefiner, sample: Sample) -> dict[str, Tensor]:
-    """Return the organs that the surface stage leaves in doubt, with room to turn them."""
+    """Return each organ, with room to turn it, if the plan is another patient's."""
     examples = {}
-    for kind, name, patch, scans in _patches(sample):
-        if not (organ := sample.plan.rules[name].organ):
-            continue
-        shift, doubt = refiner.follow_surface(patch)
-        refined = (patch.guide_mm + shift).clamp(-FAR_MM, FAR_MM)
-        if mean_doubt(patch, refined, doubt) > 0.8 * DOUBTFUL_MM:
-            wide = widen(patch, refined, doubt, scans, extra_voxels=4)
+    for _, name, patch, scans in () if sample.same_patient else _patches(sample):
+        if organ := sample.plan.rules[name].organ:
+            wide = widen(patch, *refiner.follow_surface(patch), scans, extra_voxels=4)
             truth = _truth_on(sample.today.shapes[name], wide.grid.with_spacing(scans.grid.spacing_mm))
-            example = torch.cat([wide.data, truth.resize(wide.grid).data[None]])
-            examples[f"{kind}/{organ}"] = as_left(example, organ).half()
+            examples[organ] = as_left(
+                torch.cat([wide.data, truth.resize(wide.grid).data[None]]), organ
+            ).half()
     return examples
 
 
@@ -108,12 +105,10 @@ def _anatomy_cube(name: str, example: Tensor, rng: np.random.Generator) -> Tenso
     source = example[None].float()
     cube = F.grid_sample(source, at, padding_mode="border", align_corners=False)[0]
     cube[ANATOMY_INPUTS.index("valid")] *= at[0].abs().amax(-1) < 1
-    if name.startswith("between/"):  # another stranger's plan would be wrong in other ways
-        wobble = tensor(rng.normal(0, 0.8, (1, 3, 3, 3, 3)) / size[:, None, None, None], example.device)
-        at = at + F.interpolate(wobble, side, mode="trilinear", align_corners=True).movedim(1, -1)
-        cube[_FROM_PLAN] = F.grid_sample(
-            source[:, _FROM_PLAN], at, padding_mode="border", align_corners=False
-        )[0]
+    # Another stranger's plan would be wrong in other ways.
+    wobble = tensor(rng.normal(0, 0.8, (1, 3, 3, 3, 3)) / size[:, None, None, None], example.device)
+    at = at + F.interpolate(wobble, side, mode="trilinear", align_corners=True).movedim(1, -1)
+    cube[_FROM_PLAN] = F.grid_sample(source[:, _FROM_PLAN], at, padding_mode="border", align_corners=False)[0]
     cube[:2] *= tensor(np.exp(rng.normal(0, 0.1, (2, 1, 1, 1))), example.device)
     return cube
 
@@ -181,11 +176,10 @@ def train_anatomy(
     refiner: TwoStageRefiner, examples: Examples, rate: float, steps: int, checkpoint: Path
 ) -> None:
     device = refiner.anatomy.head.weight.device
-    kinds = torch.tensor([refiner.organs.index(without_side(name.split("/", 1)[1])) for name, _ in examples])
-    chances = np.array([1 if name.startswith("between/") else 0.4 for name, _ in examples])
+    kinds = torch.tensor([refiner.organs.index(without_side(name)) for name, _ in examples])
 
     def loss(_: int, rng: np.random.Generator) -> Tensor:
-        chosen = rng.choice(len(examples), _ANATOMY_BATCH, p=chances / chances.sum())
+        chosen = rng.integers(len(examples), size=_ANATOMY_BATCH)
         batch = torch.stack([_anatomy_cube(examples[i][0], examples[i][1].to(device), rng) for i in chosen])
         guide, valid = (
             GUIDE_UNIT_MM * batch[:, _MOVED_BY_SURFACE_STAGE],

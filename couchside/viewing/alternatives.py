@@ -5,7 +5,7 @@ from dataclasses import replace
 from couchside.contours.carry import plain_action, registration_for
 from couchside.contours.propagate import Contour, propagate, seen_share
 from couchside.contours.trace import trace_on
-from couchside.describe import _WHOLE
+from couchside.describe import WHOLE
 from couchside.dicom.series import Series
 from couchside.dicom.write_structures import write_structures
 from couchside.pipeline import Outcome
@@ -37,6 +37,6 @@ def _moved(plan: Plan, outcome: Outcome, name: str, way: Action) -> Contour | No
         return outcome.contours[name]
     shape, view = plan.shapes[name], used.cbct.field_of_view
     may_be_cut = plan.rules[name].runs_past or "~" in (entry.exported_as or "")
-    if not may_be_cut and seen_share(shape, used.transform, view) < _WHOLE:
+    if not may_be_cut and seen_share(shape, used.transform, view) < WHOLE:
         return None  # its name would say that it is whole
     return propagate(shape, used.transform, view)
