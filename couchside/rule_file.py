@@ -23,7 +23,7 @@ def _action(text: Any) -> Any:
 
 
 Name = Annotated[str, AfterValidator(_wordy)]
-Threshold = Annotated[float, Field(gt=0, lt=1)]
+Share = Annotated[float, Field(gt=0, lt=1)]
 
 
 class _Table(BaseModel, extra="forbid"):
@@ -33,13 +33,15 @@ class _Table(BaseModel, extra="forbid"):
 class _Organ(_Table):
     aliases: list[Name] = []
     paired: bool | None = None
-    threshold: Threshold | None = None
+    threshold: Share | None = None
+    volume_limit: Share | None = None
     runs_past: bool | None = None
 
 
 class _Structure(_Table):
     rule: Annotated[Action, BeforeValidator(_action)] | None = None
-    threshold: Threshold | None = None
+    threshold: Share | None = None
+    volume_limit: Share | None = None
     parent: Name | None = None
     margin_mm: Annotated[float, Field(gt=0, le=MAX_MARGIN_MM)] | None = None
 

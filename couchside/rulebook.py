@@ -28,6 +28,7 @@ class Organ:
     """By TG-263, with its side."""
     threshold: float | None
     runs_past: bool
+    volume_limit: float | None
 
 
 def name_key(name: str) -> str:
@@ -60,7 +61,9 @@ class Rulebook:
                 continue  # one side of a pair, which is read with the pair
             for name, spellings in self._spellings(base, entry).items():
                 values = entry | self.organs.get(name, {})
-                organ = Organ(name, values.get("threshold"), values.get("runs_past", False))
+                organ = Organ(
+                    name, values.get("threshold"), values.get("runs_past", False), values.get("volume_limit")
+                )
                 for spelling in (name, *spellings):
                     if (other := found.setdefault(name_key(spelling), organ).name) != name:
                         raise InputError(f"{spelling!r} would name both {other} and {name}")

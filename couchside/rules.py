@@ -24,6 +24,8 @@ class Rule:
     """The TG-263 name of an organ in the alias table."""
     threshold: float | None = None
     runs_past: bool = False
+    volume_limit: float | None = None
+    """The share by which it may shrink or grow, if not the usual one."""
     parent: str | None = None
     """The structure that this one is a margin around."""
     gross_tumour: bool = False
@@ -76,7 +78,7 @@ def _default_rule(structure: Structure, book: Rulebook) -> Rule:
     if kind == "EXTERNAL" or name_key(name) in _BODY_NAMES:
         return Rule(Role.BODY, runs_past=True)
     if organ := book.aliases.get(name_key(name)):
-        return Rule(Role.ORGAN, organ.name, organ.threshold, organ.runs_past)
+        return Rule(Role.ORGAN, organ.name, organ.threshold, organ.runs_past, organ.volume_limit)
     return Rule(Role.OTHER)
 
 
@@ -112,6 +114,7 @@ def assign_rules(structures: Sequence[Structure], rulebook: Rulebook | None = No
             chosen=own.get("rule"),
             margin_mm=own.get("margin_mm"),
             threshold=own.get("threshold", rule.threshold),
+            volume_limit=own.get("volume_limit", rule.volume_limit),
             parent=names.get(book.canonical(own["parent"])) if "parent" in own else rule.parent,
         )
     return rules

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from couchside.errors import InputError
+from couchside.quality.structure_checks import check_contour
+from couchside.report import StructureReport
 from couchside.rulebook import load_rulebook
 from couchside.rules import Role, assign_rules
 from couchside.structures import Structure
@@ -141,3 +143,20 @@ def test_rules_saved_by_notepad_mean_the_same(clinic_rules):
 def test_a_mistake_in_the_rules_is_named(clinic_rules, text, message):
     with pytest.raises(InputError, match=rf"rules\.toml.*{message}"):
         clinic_rules(text)
+
+
+def test_a_gland_may_shrink_more_and_a_clinic_sets_its_own_limits(clinic_rules):
+    def flagged(text):
+        found = []
+        for name, rule in clinic_rules(text, "Parotid_L", "Brainstem", "GTV").items():
+            scores = {"predicted_dice": 0.95, "dice_lower_bound": 0.9, "threshold": 0.8}
+            sizes = {"volume_cc": 13, "plan_volume_cc": 20, "seen": 1, "volume_change": -0.35}
+            check_contour(rule, entry := StructureReport(rule.role, "deform", **scores, **sizes))
+            found += [name] * entry.flagged
+        return found
+
+    assert flagged("") == ["Brainstem", "GTV"]
+    assert flagged("organs.Parotid.volume_limit = 0.2\nstructures.GTV.volume_limit = 0.5") == [
+        "Parotid_L",
+        "Brainstem",
+    ]

@@ -142,7 +142,7 @@ def _score_line(scores: Scores) -> list[str]:
     return [
         scores.predictor,
         str(len(errors)),
-        _figure(errors, ".3f"),
+        _figure(errors, ".4f"),
         _figure(errors, ".3f", lambda values: float(np.percentile(values, 95))),
         _figure([rank_correlation(scores)], ".2f"),
         _figure(gaps, ".0%", lambda values: float(np.mean(values >= 0))),

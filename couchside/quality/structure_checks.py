@@ -57,9 +57,9 @@ def check_contour(rule: Rule, entry: StructureReport) -> None:
     change, target = entry.volume_change or 0, rule.role is Role.TARGET
     # Whether a slice more or less falls within a small organ would decide this.
     if target or (entry.plan_volume_cc or 0) * entry.seen >= MIN_MEASURED_CC:
-        if change < -(MAX_TARGET_SHRINKAGE if target else MAX_VOLUME_CHANGE):
+        if change < -(rule.volume_limit or (MAX_TARGET_SHRINKAGE if target else MAX_VOLUME_CHANGE)):
             entry.flag("volume", f"it is {-change:.0%} smaller than planned")
-        elif change > MAX_VOLUME_CHANGE:
+        elif change > (rule.volume_limit or MAX_VOLUME_CHANGE):
             entry.flag("volume", f"it is {change:.0%} larger than planned")
 
 

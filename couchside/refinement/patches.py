@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from couchside.contours.distance import FAR_MM, Shape
@@ -18,6 +19,7 @@ ANATOMY_INPUTS = ("cbct", "contrast", "valid", "doubt", "plan", "plan_contrast",
 GUIDE_UNIT_MM = 3.0
 _MARGIN_VOXELS = 5
 _CONTEXT_MM = 16.0
+_NEAR_MM, _FOLLOW_MM = 3.0, 9.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,8 @@ class Patch:
     guide: Image
     """The propagated signed distance."""
     steepness: Tensor
+    views: Tensor
+    """As `Comparison.views`."""
 
     @property
     def valid(self) -> Tensor:
@@ -54,24 +58,39 @@ def cut_patch(guide: Shape, transform: Transform, scans: Comparison) -> Patch | 
         return None
     inner = bounding_box(inside, _MARGIN_VOXELS)
     box: Box = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(reach, inner, strict=True))
-    distance = wide.crop(inner)
-    slope = gradient(distance.data, distance.grid.spacing_mm)
-    steepness = steepness_of(slope, distance)
-
     cbct, plan = (contrast[box] for contrast in scans.contrasts)
-    valid = scans.valid[box]
+    views = torch.stack([tone(scans.unshaded[box]), cbct, tone(scans.plan.hu.data[box]), plan])
+    return _patch(wide.crop(inner), views, scans.valid[box])
+
+
+def _patch(guide: Image, views: Tensor, valid: Tensor) -> Patch:
+    grid, (cbct_tone, cbct, plan_tone, plan) = guide.grid, views
+    slope = gradient(guide.data, grid.spacing_mm)
+    steepness = steepness_of(slope, guide)
     # One step of optical flow along the surface's normal: a product that a small network is slow to learn.
-    across = (gradient((cbct + plan) / 2, distance.grid.spacing_mm) * slope).sum(0) * valid / steepness
-    pull, weight = Image(torch.stack([(cbct - plan) * across, across**2]), distance.grid).smooth(3).data
+    across = (gradient((cbct + plan) / 2, grid.spacing_mm) * slope).sum(0) * valid / steepness
+    pull, weight = Image(torch.stack([(cbct - plan) * across, across**2]), grid).smooth(3).data
     inputs = [
-        tone(scans.unshaded[box]) * valid,
-        tone(scans.plan.hu.data[box]) * valid,
+        cbct_tone * valid,
+        plan_tone * valid,
         cbct - plan,
         pull / (weight + 0.003) / 2,
-        (distance.data / steepness).clamp(-FAR_MM, FAR_MM) / GUIDE_UNIT_MM,
+        (guide.data / steepness).clamp(-FAR_MM, FAR_MM) / GUIDE_UNIT_MM,
         valid,
     ]
-    return Patch(torch.stack(inputs), distance, steepness)
+    return Patch(torch.stack(inputs), guide, steepness, views)
+
+
+def followed(patch: Patch, shift: Tensor) -> Patch:
+    """Return the patch with the guide, and the planning CT around it, moved as the surface was."""
+    grid, near = patch.guide.grid, (patch.guide_mm + shift / 2).abs() < _NEAR_MM
+    normals = F.normalize(gradient(patch.guide.smooth(2).data, grid.spacing_mm), dim=0)
+    spread = (
+        Image(torch.cat([shift * normals, torch.ones_like(shift)[None]]) * near, grid).smooth(_FOLLOW_MM).data
+    )
+    points = patch.guide.points() + (spread[:3] / (spread[3] + 0.01)).movedim(0, -1)
+    guide, *plan = Image(torch.cat([patch.guide.data[None], patch.views[2:]]), grid).sample(points)
+    return _patch(Image(guide, grid), torch.stack([*patch.views[:2], *plan]), patch.valid)
 
 
 def widen(patch: Patch, shift: Tensor, doubt: Tensor, scans: Comparison, extra_voxels: int = 0) -> Image:

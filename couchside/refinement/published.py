@@ -25,6 +25,7 @@ GUIDANCES = ("rigid", "deformable")
 _SIZE = np.array([128, 128, 64])
 _SPACING_MM = np.array([2.04, 2.04, 1.99])
 _LEVELS = 4
+_RARE_LOGIT = -4.0
 
 
 def _block(before: int, after: int) -> nn.Sequential:
@@ -42,6 +43,9 @@ class PublishedUNet(nn.Module):
         self.enlarge = nn.ModuleList(nn.ConvTranspose3d(2 * w, w, 2, 2) for w in widths[-2::-1])
         self.up = nn.ModuleList(_block(2 * w, w) for w in widths[-2::-1])
         self.head = Conv3d(width, 1 + organs, 1)
+        # Nearly every voxel is background. Soft Dice would take thousands of steps to find that out.
+        assert self.head.bias is not None
+        nn.init.constant_(self.head.bias[1:], _RARE_LOGIT)
 
     def forward(self, x: Tensor) -> Tensor:
         with low_precision(x.device):

@@ -20,6 +20,7 @@ from couchside.refinement.patches import (
     SURFACE_INPUTS,
     Patch,
     cut_patch,
+    followed,
     widen,
 )
 from couchside.registration.align import Registration
@@ -57,6 +58,11 @@ class TwoStageRefiner(Refiner):
 
     def _correct(self, patch: Patch, organ: str, registration: Registration) -> Correction | None:
         shift, doubt = self.follow_surface(patch)
+        if registration.same_bones and registration.transform.field is None:
+            # A rigid guide is far off. Once the plan has followed the first answer, a second look sees more.
+            nearer = followed(patch, shift)
+            refined = nearer.guide.data + nearer.steepness * self.follow_surface(nearer)[0]
+            shift = (refined - patch.guide.data) / patch.steepness
         if registration.same_bones or without_side(organ) not in self.organs:
             return guarded(
                 patch.guide, torch.ones_like(shift), shift * patch.steepness, shift, doubt, patch.valid
