@@ -27,7 +27,8 @@ from couchside.tensors import Image, grid_points, tensor
 from db import users, views
 from db.database import Database
 from db.heartbeats import Service, missing_services
-from db.models import Case, Role
+from db.models import Case, ExportState, Role
+from db.transitions import move_export
 from tests import servers
 from tests.clinic import Clinic
 from tests.helpers import CPU, dataset_of, edited, program, tiny_plan, tiny_series, wait_for
@@ -316,6 +317,37 @@ def test_a_later_scan_asks_for_a_confirmation_even_in_an_open_dialog(site, page,
     expect(page.locator("header")).to_contain_text("Needs review")
     page.keyboard.press("Enter")
     expect(page.locator(".banner.good")).to_contain_text("Released for editing by physicist")
+
+
+def test_every_link_to_a_record_leads_to_one(site, page, turned):
+    open_case(page, site, turned[0])
+    page.get_by_role("button", name="Record").click()
+    for place, count in ((None, 2), ("queue", 1), ("audit", 1)):
+        if place:
+            page.goto(f"{site.settings.page_url}/#/{place}")
+            page.get_by_role("link", name=re.compile("CSV")).wait_for()
+        expect(links := page.locator('a[href^="/api"]')).to_have_count(count)
+        assert all(page.request.get(link.evaluate("a => a.href")).ok for link in links.all())
+
+
+def test_a_failed_case_is_retried_and_an_undelivered_one_resent(site, page):
+    case_id = arrive(site, tiny_plan("UNLUCKY"), tiny_series(patient_id="UNLUCKY"), work=("adapt",))
+    enter(page, site)
+    row = page.get_by_role("row").filter(has_text="UNLUCKY")
+
+    def remedy(name):
+        row.get_by_role("button", name=name).click()
+        page.get_by_role("dialog").get_by_role("button", name=name).click()
+        expect(page.get_by_role("dialog")).to_have_count(0)
+
+    remedy("Retry")
+    site.settle()
+    assert site.finish()
+    with site.database.write() as session:
+        move_export(session, session.get_one(Case, case_id).exports[0], ExportState.FAILED, "it was down")
+    remedy("Resend")
+    with site.database.read() as session:
+        assert [each.state for each in session.get_one(Case, case_id).exports] == [ExportState.PENDING]
 
 
 def test_a_held_case_appears_by_itself_notifies_without_a_name_and_takes_its_remedy(site, page):

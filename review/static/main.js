@@ -3,28 +3,23 @@ import { get, session } from "./api.js";
 import { casePage } from "./case/page.js";
 import { h, put } from "./dom.js";
 import { showNavigation } from "./navigation.js";
-import { accountPage, usersPage } from "./pages/accounts.js";
-import { accuracyPage } from "./pages/accuracy.js";
-import { auditPage } from "./pages/audit.js";
-import { coursePage } from "./pages/course.js";
-import { departmentPage } from "./pages/department.js";
 import { loginPage } from "./pages/login.js";
-import { patientsPage } from "./pages/patients.js";
-import { planPage } from "./pages/plan.js";
-import { queuePage } from "./pages/queue.js";
 import { look, notify } from "./watch.js";
 
+/** Only a case's page is loaded at once, so that a link to a case shows its image soon. */
+const later = (file, name) => async (context) => (await import(`./pages/${file}.js`))[name](context);
+
 const PAGES = new Map([
-  ["queue", queuePage],
+  ["queue", later("queue", "queuePage")],
   ["cases/", casePage],
-  ["patients", patientsPage],
-  ["patients/", coursePage],
-  ["plans/", planPage],
-  ["department", departmentPage],
-  ["accuracy", accuracyPage],
-  ["audit", auditPage],
-  ["users", usersPage],
-  ["account", accountPage],
+  ["patients", later("patients", "patientsPage")],
+  ["patients/", later("course", "coursePage")],
+  ["plans/", later("plan", "planPage")],
+  ["department", later("department", "departmentPage")],
+  ["accuracy", later("accuracy", "accuracyPage")],
+  ["audit", later("audit", "auditPage")],
+  ["users", later("accounts", "usersPage")],
+  ["account", later("accounts", "accountPage")],
 ]);
 const main = document.querySelector("main");
 let leaving = new AbortController();
