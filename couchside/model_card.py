@@ -14,10 +14,14 @@ def _table(head: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     return "\n".join(f"| {' | '.join(str(cell).replace('|', '/') for cell in line)} |" for line in lines)
 
 
+def _organs(config: dict[str, Any]) -> list[str]:
+    return [*config["organs"], *config.get("met", [])]
+
+
 def model_card(manifest: dict[str, Any]) -> str:
     facts = manifest["facts"]
     networks = (
-        (role, entry["kind"], f"{entry['parameters']:,}", ", ".join(entry["config"]["organs"]))
+        (role, entry["kind"], f"{entry['parameters']:,}", ", ".join(_organs(entry["config"])))
         for role, entry in manifest["networks"].items()
     )
     figures = facts["calibration"]

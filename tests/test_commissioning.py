@@ -97,6 +97,7 @@ def test_fine_tuning_splits_by_patient_and_goes_on_from_its_work(cases, work, tu
     assert list(map(len, own)) == [6, 2, 2] and len(set().union(*own)) == 10
     change = (bundle.refiner.surface.head.weight - models.refiner.surface.head.weight).abs().max()
     assert 0 < change < 0.01
+    assert bundle.refiner.met == ["Glnd_Submand", "Musc_Masseter"]
     assert not bundle.commissioned  # two patients are too few to vouch for a bound
     assert not any(b"SECRET" in path.read_bytes() for path in tuned.iterdir())
     assert "10 of a clinic's patients" in (tuned / "MODEL_CARD.md").read_text()

@@ -100,3 +100,15 @@ def test_the_published_refiner_replaces_its_organs_within_its_slab(plan, registr
     )
     centres = [each["Parotid_L"].contour.shown.interior.mean(0) for each in (before, after)]
     assert torch.dist(*centres) < 0.7
+
+
+@torch.inference_mode()
+def test_an_organ_that_was_never_trained_on_gets_half_of_the_correction(plan, registration, models):
+    def shift(met):
+        network = copy.deepcopy(models.refiner)
+        network.met = met
+        carried = carry(only(plan, "Glnd_Submand_L"), registration, network, {})
+        return carried["Glnd_Submand_L"].contour.correction.shift.data
+
+    assert shift([]).any()
+    torch.testing.assert_close(2 * shift([]), shift(["Glnd_Submand"]))

@@ -54,7 +54,7 @@ def test_openkbp_days_leave_out_the_larynx_and_add_strangers_and_lumps(tmp_path,
     dataset = simulated_days(tmp_path, days=2, held_out=False)
     between, _, same, _ = dataset.cases_of(dataset.patients)
     stranger = between.make()
-    assert set(refiner.surface_examples(stranger)) == {"between/Parotid_L"}
+    assert set(refiner.surface_examples(stranger)) == {"between/0/Parotid_L"}
     network = TwoStageRefiner(["Parotid"]).eval()
     with torch.no_grad():
         organs = list(refiner.anatomy_examples(network, stranger).items())
@@ -67,7 +67,7 @@ def test_openkbp_days_leave_out_the_larynx_and_add_strangers_and_lumps(tmp_path,
         refiner.surface_examples(load_sample(tmp_path / "sample")),
     )
     assert {key.split("/")[0] for key in examples} == {"rigid", "deformable"}
-    assert {key.split("/")[1].rstrip("01") for key in examples} == {"Parotid_L", "Shape"}
+    assert {key.split("/")[2] for key in examples} == {"Parotid_L", ""}
     torch.testing.assert_close(examples, again)
 
 

@@ -14,6 +14,7 @@ from couchside.pipeline import run_registered
 from couchside.quality.published import slices_through
 from couchside.registration.align import Registration
 from couchside.report import StructureReport
+from couchside.rules import Role
 from couchside.training.samples import Sample
 
 METHODS = {
@@ -70,7 +71,8 @@ def measure(title: str, sample: Sample, models: Models) -> list[Row]:
                 Row(
                     title,
                     sample.same_patient,
-                    organ or f"Other ({sample.plan.rules[name].role})",
+                    organ
+                    or ("Targets" if sample.plan.rules[name].role is Role.TARGET else "Other structures"),
                     method,
                     compare(contour, truth, view),
                     outcome.report.structures[name],

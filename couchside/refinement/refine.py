@@ -28,14 +28,16 @@ from couchside.registration.images import WORKING_MM
 from couchside.rulebook import without_side
 from couchside.tensors import Image
 
+_UNKNOWN_SHARE = 0.5  # on an organ that it has not met, the network is no surer than the registration
 _REDRAWN_MM = 2.0  # a surface that moves this far keeps none of its guide's detail
 
 
 class TwoStageRefiner(Refiner):
-    def __init__(self, organs: Sequence[str]) -> None:
-        """`organs` are those that the anatomy stage knows, without their sides."""
+    def __init__(self, organs: Sequence[str], met: Sequence[str] = ()) -> None:
+        """The anatomy stage knows `organs`, and the surface stage has also `met` others. None has a side."""
         super().__init__()
-        self.organs, self.config = list(organs), {"organs": list(organs)}
+        self.organs, self.met = list(organs), [organ for organ in met if organ not in organs]
+        self.config = {"organs": self.organs, "met": self.met}
         self.surface = UNet(len(SURFACE_INPUTS), WORKING_MM)
         self.anatomy = UNet(len(ANATOMY_INPUTS), 2 * WORKING_MM, max(len(organs), 1))
 
@@ -58,12 +60,15 @@ class TwoStageRefiner(Refiner):
 
     def _correct(self, patch: Patch, organ: str, registration: Registration) -> Correction | None:
         shift, doubt = self.follow_surface(patch)
+        known = without_side(organ) in self.organs
         if registration.same_bones and registration.transform.field is None:
             # A rigid guide is far off. Once the plan has followed the first answer, a second look sees more.
             nearer = followed(patch, shift)
             refined = nearer.guide.data + nearer.steepness * self.follow_surface(nearer)[0]
             shift = (refined - patch.guide.data) / patch.steepness
-        if registration.same_bones or without_side(organ) not in self.organs:
+        elif registration.same_bones and not known and without_side(organ) not in self.met:
+            shift = _UNKNOWN_SHARE * shift
+        if registration.same_bones or not known:
             return guarded(
                 patch.guide, torch.ones_like(shift), shift * patch.steepness, shift, doubt, patch.valid
             )

@@ -148,11 +148,12 @@ def _our_refiner(
     ]
     if not examples:
         raise InputError("no case gave a propagated contour that overlaps its true one")
+    met = _known_organs(parent.met, [name.split("/", 2)[2] for name, _ in examples])
     refiner.train_surface(first, examples, rate, steps, shop.file(f"surface stage-{key}"))
 
     parts = shop.examples(f"anatomy stage-{key}", cases, partial(refiner.anatomy_examples, first))
     organs = _known_organs(parent.organs, [organ for part in parts for organ in part])
-    network = _new(TwoStageRefiner, shop, organs)
+    network = _new(TwoStageRefiner, shop, organs, met)
     _inherit(network, first)
     if not parent.organs:
         refiner.start_anatomy_from_surface(network)

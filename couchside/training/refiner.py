@@ -62,7 +62,9 @@ def surface_examples(sample: Sample) -> dict[str, Tensor]:
     examples = {}
     for kind, name, patch, _ in _patches(sample):
         truth = _truth_on(sample.today.shapes[name], patch.guide.grid)
-        examples[f"{kind}/{name}"] = torch.cat([patch.inputs, truth.data[None]]).half()
+        examples[f"{kind}/{len(examples)}/{sample.plan.rules[name].organ or ''}"] = torch.cat(
+            [patch.inputs, truth.data[None]]
+        ).half()
     return examples
 
 
