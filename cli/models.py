@@ -77,10 +77,12 @@ def _workshop(work: Path | None, device: str | None) -> Iterator["Workshop"]:
         yield Workshop(work or Path(scratch), choose_device(device))
 
 
-def _save(out: Path, models: "Models") -> None:
+def _save(out: Path, models: "Models", shop: "Workshop") -> None:
     from couchside.bundle import save_models
     from couchside.report import score_notice
 
+    for title in sorted(shop.unregistered):
+        click.echo(f"Left out: {title}: it could not be registered.", err=True)
     click.echo(f"Wrote bundle {save_models(out, models).name} to {out}. {score_notice(models.commissioned)}")
 
 
@@ -153,7 +155,7 @@ def train(
     if not check:
         with _workshop(work or Path(f"{out.resolve()}.work"), device) as shop:
             base = None if from_scratch else load_models(shop.device, models)
-            _save(out, commission.train(dataset, commission.Recipe(**chosen), base, shop))
+            _save(out, commission.train(dataset, commission.Recipe(**chosen), base, shop), shop)
 
 
 @click.command(epilog=f"{_LAYOUT}\n\nExample: couchside calibrate cases/ --out our-models/")
@@ -168,7 +170,7 @@ def calibrate(
 
     dataset = _dataset(data, **reading)
     with _workshop(work, device) as shop:
-        _save(out, commission.calibrate(dataset, load_models(shop.device, models), shop))
+        _save(out, commission.calibrate(dataset, load_models(shop.device, models), shop), shop)
 
 
 @click.command(epilog=f"{_LAYOUT}\n\nExample: couchside evaluate cases/ --out evaluation/")

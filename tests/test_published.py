@@ -73,7 +73,7 @@ def test_soft_dice_leaves_out_an_organ_that_the_patient_lacks():
 def test_training_keeps_the_best_epoch(tmp_path):
     torch.manual_seed(0)
     network, training = PublishedUNet(2, 4), [two_cubes(), two_cubes(second=False)]
-    contrary = two_cubes() | {"labels": two_cubes()["labels"].flip(-1)}  # learning makes this one worse
+    contrary = two_cubes() | {"labels": two_cubes()["labels"].roll(8, 1)}  # learning makes this one worse
     published.train_unet(network, "rigid", training, [contrary], 25, tmp_path / "net-1.safetensors")
     last = PublishedUNet(2, 4).eval()
     last.load_state_dict(load_file(tmp_path / "net-1.safetensors"), strict=False)

@@ -49,7 +49,7 @@ def test_a_view_after_a_crash_is_that_of_the_result(desk, course, fraction, monk
     clinic, real = desk.clinic, structure_checks.check_contour
 
     def shrunk(rule, entry):
-        entry.volume_change = -0.33 if rule.organ == "Parotid_L" else 0
+        entry.volume_change = -0.43 if rule.organ == "Parotid_L" else 0
         entry.threshold = 0.1
         real(rule, entry)
 
@@ -59,7 +59,7 @@ def test_a_view_after_a_crash_is_that_of_the_result(desk, course, fraction, monk
         plan = session.get_one(Case, 1).plan.structure_set_id
         session.add(
             ExpectedChange(
-                structure_set_id=plan, case_id=1, structure="Parotid_L", volume_change=-0.31, by="x"
+                structure_set_id=plan, case_id=1, structure="Parotid_L", volume_change=-0.41, by="x"
             )
         )
     clinic.work("adapt")

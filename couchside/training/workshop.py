@@ -26,6 +26,8 @@ T = TypeVar("T")
 class Workshop:
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.folder, self.device = folder, device
+        self.unregistered: set[str] = set()
+        """The titles of the cases that turned out to be blank, or to share no anatomy with their plan."""
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds patients' scans
 
     def file(self, *parts: str) -> Path:
@@ -41,7 +43,9 @@ class Workshop:
             with suppress(RegistrationError):
                 sample = case.make()
             save_sample(sample, path)
-        return load_sample(path, self.device)
+        if (sample := load_sample(path, self.device)) is None:
+            self.unregistered.add(case.title)
+        return sample
 
     def each(self, title: str, cases: Sequence[Case], work: Callable[[Case], T]) -> Iterator[T]:
         """Work on one case per core, and yield the results in order."""
