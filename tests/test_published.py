@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from couchside.quality.published import occlusion_map, slice_network
 from couchside.refinement.layers import Conv3d
@@ -70,19 +69,22 @@ def test_soft_dice_leaves_out_an_organ_that_the_patient_lacks():
     assert published.unet_logits(PublishedUNet(2, 2).eval(), example, "rigid")[2].isneginf().all()
 
 
-def test_training_keeps_the_best_epoch(tmp_path):
+def test_training_learns_and_keeps_the_best_epoch(tmp_path, monkeypatch):
     torch.manual_seed(0)
-    network, training = PublishedUNet(2, 4), [two_cubes(), two_cubes(second=False)]
-    contrary = two_cubes() | {"labels": two_cubes()["labels"].roll(8, 1)}  # learning makes this one worse
-    published.train_unet(network, "rigid", training, [contrary], 25, tmp_path / "net-1.safetensors")
-    last = PublishedUNet(2, 4).eval()
-    last.load_state_dict(load_file(tmp_path / "net-1.safetensors"), strict=False)
+    network, real, verdicts = PublishedUNet(2, 4), published.soft_dice_loss, iter([0.5] * 8 + [0.2, 0.3])
+    losses, heads = [], []
 
-    def loss(one, example):
-        return float(published.soft_dice_loss(published.unet_logits(one, example, "rigid"), example).detach())
+    def loss(logits, example):
+        if network.training:
+            losses.append(real(logits, example))
+            return losses[-1]
+        heads.append(network.head.weight.clone())
+        return torch.tensor(next(verdicts))
 
-    assert loss(network, contrary) < loss(last, contrary)
-    assert loss(last, training[0]) < loss(network, training[0])
+    monkeypatch.setattr(published, "soft_dice_loss", loss)
+    published.train_unet(network, "rigid", [two_cubes()], [two_cubes()], 10, tmp_path / "net-1.safetensors")
+    assert losses[-1] < losses[0]
+    assert torch.equal(network.head.weight, heads[-2]) and not torch.equal(heads[-2], heads[-1])
 
 
 def test_the_slice_network_has_the_papers_shapes():

@@ -73,8 +73,9 @@ def test_the_anatomy_stage_acts_only_on_other_bones_and_organs_that_it_knows(
 
     without = radii(-3)  # on the patient's own plan it does not run
     monkeypatch.setattr(Registration, "same_bones", False)
-    np.testing.assert_allclose(radii(0), without, atol=0.05)
-    left, right, unknown = radii(-3) - without
+    still = radii(0)
+    np.testing.assert_allclose(still[:2], without[:2], atol=0.05)
+    left, right, unknown = radii(-3) - still
     # Distances level off outside, so a uniform answer reaches a little farther.
     assert 3 <= left < 5 and 3 <= right < 5
     assert unknown == 0

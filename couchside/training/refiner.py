@@ -59,7 +59,8 @@ def _truth_on(truth: Shape, grid: Grid) -> Image:
 
 
 def surface_examples(sample: Sample) -> dict[str, Tensor]:
-    examples = {}
+    """Return each structure under each guidance, named `kind/number/organ`."""
+    examples: dict[str, Tensor] = {}
     for kind, name, patch, _ in _patches(sample):
         truth = _truth_on(sample.today.shapes[name], patch.guide.grid)
         examples[f"{kind}/{len(examples)}/{sample.plan.rules[name].organ or ''}"] = torch.cat(
