@@ -9,11 +9,13 @@ import sys
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 from matplotlib.image import imread
 
 from benchmarks.scoring import score_case
 from cli import tables
+from couchside import adapt
 from couchside.simulation.course import save_files
 from tests.helpers import dataset_of, edited, wait_for
 from tests.servers import free_port
@@ -138,3 +140,18 @@ def test_the_compute_path_needs_only_torch_numpy_and_scipy():
         f"import sys; sys.modules.update(dict.fromkeys({absent})); import couchside.pipeline, benchmarks.gpu"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr == ""
+
+
+def test_explain_draws_each_flagged_structure_and_a_later_run_clears_them(course, fraction, tmp_path):
+    folders = [
+        save_files(course.plan_files, tmp_path / "plan"),
+        save_files(fraction.files, tmp_path / "cbct"),
+    ]
+    (tmp_path / "rules.toml").write_text("structures.Parotid.threshold = 0.999")
+    result = adapt(*folders, rules=tmp_path / "rules.toml")
+    result.save(tmp_path, explain=True)
+    pictures = sorted((tmp_path / "doubts").glob("*.png"))
+    assert [path.stem for path in pictures] == ["Parotid_L", "Parotid_R"]
+    assert np.ptp(imread(pictures[0])[..., :3], axis=-1).max() > 0.5  # an outline in colour, on a grey scan
+    result.save(tmp_path)
+    assert not list((tmp_path / "doubts").iterdir())
