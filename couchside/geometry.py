@@ -38,6 +38,12 @@ def bounding_box(mask: Array, margin: int = 0) -> Box:
     )
 
 
+def enclosing_box(first: Box, second: Box) -> Box:
+    return tuple(
+        slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(first, second, strict=True)
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class Grid:
     """A regular lattice: its array shape (z, y, x) and the affine from index (x, y, z) to LPS.

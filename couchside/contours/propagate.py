@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from couchside.contours.distance import Shape
+from couchside.geometry import enclosing_box
 from couchside.refinement.correction import Correction
 from couchside.registration.field_of_view import FieldOfView
 from couchside.registration.transform import Transform
@@ -36,9 +37,7 @@ def propagate(
     if box is None:
         return None
     if correction and (grown := Transform(np.eye(4)).reach(correction.extent, view.grid, margin_mm=0)):
-        box = tuple(
-            slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(box, grown, strict=True)
-        )
+        box = enclosing_box(box, grown)
     pixel = min(shape.pixel_mm, _MAX_PIXEL_MM)
     grid = view.grid.crop(box).with_spacing([pixel, pixel, view.grid.spacing_mm[2]])
     whole = Image(transform.pull(shape.distance, grid), grid)

@@ -3,16 +3,15 @@
 import io
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
 import pydicom
-from pydicom import Dataset, uid
+from pydicom import Dataset
 
 from couchside.dicom.elements import CONTOUR_DATA, CONTOUR_TYPE, text
-from couchside.dicom.write_structures import set_contours
-from couchside.dicom.writing import encode, item, new_object
+from couchside.dicom.write_structures import new_structure_set, set_contours
+from couchside.dicom.writing import encode, item
 from couchside.errors import InputError
 from couchside.geometry import Array
 
@@ -105,22 +104,13 @@ def combine(sets: Mapping[str, bytes], picks: Sequence[Pick], label: str, descri
             set_contours(drawn[-1], [contours])
         observation.ObservationNumber = observation.ReferencedROINumber = number
         observations.append(observation)
-    first, now, description = next(iter(datasets.values())), datetime.now(), _short_text(description)
+    first, description = next(iter(datasets.values())), _short_text(description)
     return encode(
-        new_object(
+        new_structure_set(
             first,
             description + "".join(roi.ROIName + roi.ROIDescription for roi in rois),
-            SOPClassUID=uid.RTStructureSetStorage,
-            SOPInstanceUID=uid.generate_uid(None),
-            SeriesInstanceUID=uid.generate_uid(None),
-            Modality="RTSTRUCT",
-            SeriesDescription=label,
-            OperatorsName="",
-            StructureSetLabel=label,
-            StructureSetDescription=description,
-            StructureSetDate=f"{now:%Y%m%d}",
-            StructureSetTime=f"{now:%H%M%S}",
-            ApprovalStatus="UNAPPROVED",
+            label,
+            description,
             ReferencedFrameOfReferenceSequence=first.ReferencedFrameOfReferenceSequence,
             StructureSetROISequence=rois,
             ROIContourSequence=drawn,

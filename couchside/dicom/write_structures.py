@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from typing import Any
 
 import numpy as np
 from pydicom import Dataset, charset, uid
@@ -16,7 +17,15 @@ from couchside.geometry import Array
 from couchside.planes import nearest_slice, slice_at
 from couchside.structures import Structure
 
-__all__ = ["CONTOUR_IMAGES", "contour_item", "encode", "scan_time", "set_contours", "write_structures"]
+__all__ = [
+    "CONTOUR_IMAGES",
+    "contour_item",
+    "encode",
+    "new_structure_set",
+    "scan_time",
+    "set_contours",
+    "write_structures",
+]
 
 CONTOUR_IMAGES = 0x30060016
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # what planning systems expect here, though it is retired
@@ -33,9 +42,30 @@ def scan_time(tags: Dataset) -> str:
     return next((stamp for stamp in found if stamp.isascii() and stamp.isdigit()), "")
 
 
+def new_structure_set(source: Dataset, words: str, label: str, description: str, **sequences: Any) -> Dataset:
+    """Return a new, unapproved set for the source's patient. Its character set can spell `words`."""
+    now = datetime.now()
+    return new_object(
+        source,
+        words,
+        SOPClassUID=uid.RTStructureSetStorage,
+        SOPInstanceUID=uid.generate_uid(None),
+        SeriesInstanceUID=uid.generate_uid(None),
+        Modality="RTSTRUCT",
+        SeriesDescription=label,
+        OperatorsName="",
+        StructureSetLabel=label,
+        StructureSetDescription=description,
+        StructureSetDate=f"{now:%Y%m%d}",
+        StructureSetTime=f"{now:%H%M%S}",
+        ApprovalStatus="UNAPPROVED",
+        **sequences,
+    )
+
+
 def write_structures(structures: Sequence[Structure], scan: Series, label: str, description: str) -> bytes:
     """Return a new, unapproved RTSTRUCT file. Each loop must lie on a plane of the scan."""
-    now, first = datetime.now(), scan.headers[0]
+    first = scan.headers[0]
     images = [
         item(ReferencedSOPClassUID=header.sop_class, ReferencedSOPInstanceUID=header.sop_uid)
         for header in {header.sop_uid: header for header in scan.headers}.values()
@@ -46,20 +76,11 @@ def write_structures(structures: Sequence[Structure], scan: Series, label: str, 
         RTReferencedSeriesSequence=[item(SeriesInstanceUID=first.series_uid, ContourImageSequence=images)],
     )
     numbered = list(enumerate(structures, 1))
-    dataset = new_object(
+    dataset = new_structure_set(
         scan.tags,
         description + "".join(s.name + s.description for s in structures),
-        SOPClassUID=uid.RTStructureSetStorage,
-        SOPInstanceUID=uid.generate_uid(None),
-        SeriesInstanceUID=uid.generate_uid(None),
-        Modality="RTSTRUCT",
-        SeriesDescription=label,
-        OperatorsName="",
-        StructureSetLabel=label,
-        StructureSetDescription=description[:1000],
-        StructureSetDate=f"{now:%Y%m%d}",
-        StructureSetTime=f"{now:%H%M%S}",
-        ApprovalStatus="UNAPPROVED",
+        label,
+        description[:1000],
         ReferencedFrameOfReferenceSequence=[
             item(FrameOfReferenceUID=first.frame_uid, RTReferencedStudySequence=[study])
         ],

@@ -9,7 +9,7 @@ from couchside.contours.distance import FAR_MM, Shape
 from couchside.contours.propagate import Contour
 from couchside.contours.surface import find_surface
 from couchside.contours.trace import trace
-from couchside.geometry import Array
+from couchside.geometry import Array, enclosing_box
 from couchside.registration.field_of_view import FieldOfView
 from couchside.registration.transform import Transform
 
@@ -39,7 +39,7 @@ def true_dice(contour: Contour, truth: Shape, view: FieldOfView) -> float:
     boxes = [Transform(np.eye(4)).reach(grid, view.grid, 0) for grid in grids]
     if not (boxes[0] and boxes[1]):
         return 0.0
-    box = tuple(slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(*boxes, strict=True))
+    box = enclosing_box(boxes[0], boxes[1])
     pixel = max(contour.whole.pixel_mm, truth.pixel_mm)
     grid = view.grid.crop(box).with_spacing([pixel, pixel, view.grid.spacing_mm[2]])
     seen = view.depth_on(grid, truth.distance.device) > 0

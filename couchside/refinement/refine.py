@@ -24,6 +24,7 @@ from couchside.refinement.patches import (
     widen,
 )
 from couchside.registration.align import Registration
+from couchside.registration.comparison import Comparison
 from couchside.registration.images import WORKING_MM
 from couchside.rulebook import without_side
 from couchside.tensors import Image
@@ -60,20 +61,24 @@ class TwoStageRefiner(Refiner):
 
     def _correct(self, patch: Patch, organ: str, registration: Registration) -> Correction | None:
         shift, doubt = self.follow_surface(patch)
-        known = without_side(organ) in self.organs
-        if registration.same_bones and registration.transform.field is None:
+        if not registration.same_bones:
+            if without_side(organ) in self.organs:
+                return self._redraw(patch, shift, doubt, organ, registration.scans)
+        elif registration.transform.field is None:
             # A rigid guide is far off. Once the plan has followed the first answer, a second look sees more.
             nearer = followed(patch, shift)
             refined = nearer.guide.data + nearer.steepness * self.follow_surface(nearer)[0]
             shift = (refined - patch.guide.data) / patch.steepness
-        elif registration.same_bones and not known and without_side(organ) not in self.met:
+        elif without_side(organ) not in (*self.organs, *self.met):
             shift = _UNKNOWN_SHARE * shift
-        if registration.same_bones or not known:
-            return guarded(
-                patch.guide, torch.ones_like(shift), shift * patch.steepness, shift, doubt, patch.valid
-            )
+        return guarded(
+            patch.guide, torch.ones_like(shift), shift * patch.steepness, shift, doubt, patch.valid
+        )
 
-        scans = registration.scans
+    def _redraw(
+        self, patch: Patch, shift: Tensor, doubt: Tensor, organ: str, scans: Comparison
+    ) -> Correction | None:
+        """Run the anatomy stage on the surface stage's answer."""
         wide = widen(patch, shift, doubt, scans)
         kind = torch.tensor([self.organs.index(without_side(organ))], device=wide.device)
         further, doubt = (
