@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from cli import actions, adapt, cases, fetch, init, models, serve, users
+from cli import actions, adapt, cases, fetch, init, models, operate, serve, users
 from couchside.errors import CouchsideError
 from couchside.logs import configure_logging
 
@@ -16,7 +16,16 @@ def commands() -> None:
 
 
 for command in (
-    *(adapt.adapt, init.init, serve.serve, serve.demo, fetch.import_, fetch.pull, cases.cases, cases.plans),
+    *(
+        adapt.adapt,
+        init.init,
+        *serve.COMMANDS,
+        *operate.COMMANDS,
+        fetch.import_,
+        fetch.pull,
+        cases.cases,
+        cases.plans,
+    ),
     *(
         actions.choose,
         actions.activate,

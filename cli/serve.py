@@ -41,3 +41,6 @@ def demo(out: Path, reopen: bool) -> None:
     from cli.demo import reopen_demo, run_demo
 
     (reopen_demo if reopen else run_demo)(out)
+
+
+COMMANDS = (serve, demo)

@@ -1,97 +1,34 @@
-"""The services' settings: one TOML file, then `COUCHSIDE_*` environment variables, then options.
+"""Every setting. `couchside init` writes its file from the descriptions and examples here."""
 
-`couchside init` writes the file from the descriptions and examples here.
-"""
-
-import difflib
 import ipaddress
 import json
 import os
-import re
 import ssl
-import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    DirectoryPath,
-    Field,
-    FilePath,
-    ValidationError,
-    model_validator,
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from couchside.settings.values import (
+    Absolute,
+    AddressText,
+    File,
+    Folder,
+    Host,
+    Network,
+    Port,
+    Seconds,
+    Titles,
+    Url,
+    check_sender,
+    no_truth,
+    split_commas,
+    title_alone,
 )
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
-from couchside.errors import InputError
-
-DEFAULT_FILE = Path("couchside.toml")
 FILE_VARIABLE = "COUCHSIDE_CONFIG"
-_PREFIX = "COUCHSIDE_"
-_AE_TITLE = r"[ -\[\]-~]{1,16}"
-
-
-class Address(NamedTuple):
-    ae_title: str
-    host: str
-    port: int
-
-    @classmethod
-    def parse(cls, text: str) -> "Address":
-        found = re.fullmatch(rf"({_AE_TITLE}?) *@ *\[?([\w.:-]+)\]?: *(\d{{1,5}})", text)
-        if not found or not 0 < int(found[3]) < 65536:
-            raise ValueError(f"{text!r} is not AET@HOST:PORT, with an AE title of at most 16 characters")
-        return cls(found[1], found[2], int(found[3]))
-
-
-def _address(text: str) -> str:
-    Address.parse(text)
-    return text
-
-
-def check_ae_title(text: str) -> str:
-    if not re.fullmatch(_AE_TITLE, text):
-        raise ValueError(f"{text!r} is not an AE title of at most 16 ASCII characters")
-    return text
-
-
-def _title_alone(text: str) -> str:
-    if "@" in text:
-        raise ValueError(f"{text!r} must be an AE title alone, without an address")
-    return check_ae_title(text)
-
-
-def _sender(text: str) -> str:
-    if not (found := re.fullmatch(rf"({_AE_TITLE}?) *@ *\[?([^@\]]+)\]?", text)):
-        raise ValueError(f"{text!r} is not AET@ADDRESS")
-    return f"{found[1]}@{ipaddress.ip_address(found[2])}"
-
-
-def _split(value: Any) -> Any:
-    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
-
-
-def _no_truth(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("this takes a number")
-    return value
-
-
-_Absolute = BeforeValidator(
-    lambda path: Path(path).expanduser().resolve() if isinstance(path, str | Path) else path
-)
-Port = Annotated[int, Field(gt=0, lt=65536), BeforeValidator(_no_truth)]
-Seconds = Annotated[float, Field(gt=0, le=3600), BeforeValidator(_no_truth)]
-File = Annotated[FilePath, _Absolute]
-Folder = Annotated[DirectoryPath, _Absolute]
-AddressText = Annotated[str, AfterValidator(_address)]
-Host = Annotated[str, AfterValidator(lambda host: str(ipaddress.ip_address(host)))]
-Network = Annotated[str, AfterValidator(lambda network: str(ipaddress.ip_network(network)))]
-Url = Annotated[str, Field(pattern=r"^https?://[!-~]+$")]
-Titles = Annotated[list[Annotated[str, AfterValidator(_title_alone)]], NoDecode, BeforeValidator(_split)]
+PREFIX = "COUCHSIDE_"
 
 
 class _Table(BaseModel):
@@ -174,17 +111,17 @@ class Archive(Peer):
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
-        env_prefix=_PREFIX,
+        env_prefix=PREFIX,
         env_nested_delimiter="__",
         env_ignore_empty=True,
         str_strip_whitespace=True,
         frozen=True,
     )
 
-    data: Annotated[Path, _Absolute] = Field(
+    data: Annotated[Path, Absolute] = Field(
         Path("couchside-data"), description="The folder for files, and for the embedded database and queue."
     )
-    ae_title: Annotated[str, AfterValidator(_title_alone)] = Field(
+    ae_title: Annotated[str, AfterValidator(title_alone)] = Field(
         "COUCHSIDE", description="Our AE title when we call others."
     )
     dicom_host: Host = Field(
@@ -196,7 +133,7 @@ class Settings(BaseSettings):
         description="The review page's IP address. Beyond loopback it needs [https] or http_proxies.",
     )
     http_port: Port = Field(8080, description="The review page's port.")
-    http_proxies: Annotated[list[Network], NoDecode, BeforeValidator(_split)] = Field(
+    http_proxies: Annotated[list[Network], NoDecode, BeforeValidator(split_commas)] = Field(
         [],
         description="The addresses or networks of the proxies that add TLS for us.",
         examples=[["192.0.2.30"]],
@@ -206,7 +143,7 @@ class Settings(BaseSettings):
         description="The review page as browsers reach it, for links.",
         examples=["https://couchside.example"],
     )
-    session_hours: Annotated[float, Field(gt=0, le=168), BeforeValidator(_no_truth)] = Field(
+    session_hours: Annotated[float, Field(gt=0, le=168), BeforeValidator(no_truth)] = Field(
         12.0, description="How long a login lasts."
     )
     webhook_url: Url | None = Field(
@@ -218,7 +155,7 @@ class Settings(BaseSettings):
         120.0, description="The wait before another alert for a case that no one opens."
     )
     allowed_senders: Annotated[
-        list[Annotated[str, AfterValidator(_sender)]], NoDecode, BeforeValidator(_split)
+        list[Annotated[str, AfterValidator(check_sender)]], NoDecode, BeforeValidator(split_commas)
     ] = Field([], description="Who may send, each as AET@IP-ADDRESS.", examples=[["LINAC1@192.0.2.10"]])
     cbct_senders: Titles = Field([], description="AE titles whose every CT is a CBCT.", examples=[["LINAC1"]])
     send_to: AddressText | None = Field(
@@ -253,6 +190,13 @@ class Settings(BaseSettings):
         30.0, description="The wait for more slices on an association that stays open."
     )
     lease_seconds: Seconds = Field(20.0, description="How long a silent worker keeps its job.")
+    job_seconds: Seconds = Field(600.0, description="How long a job may run before its worker is ended.")
+    retention_days: Annotated[int, Field(gt=0, le=36500), BeforeValidator(no_truth)] | None = Field(
+        None,
+        description="Delete a patient this long after their last activity. Unless set, nothing is deleted.",
+        examples=[365],
+    )
+    log_format: Literal["text", "json"] = Field("text", description='"text", or "json" for a log collector.')
     tls: Tls | None = Field(None, description="TLS in both directions, with client certificates.")
     https: Https | None = Field(None, description="TLS for the review page.")
     archive: Archive | None = Field(None, description="Where `couchside pull` looks.")
@@ -312,7 +256,7 @@ class Settings(BaseSettings):
     def to_environment(self) -> dict[str, str]:
         """Return the variables that give a child process these same settings, and no file's."""
         return {FILE_VARIABLE: os.devnull} | {
-            _PREFIX + key.upper(): _variable(value)
+            PREFIX + key.upper(): _variable(value)
             for key, value in self.model_dump(mode="json").items()
             if value is not None
         }
@@ -322,93 +266,3 @@ def _variable(value: Any) -> str:
     if isinstance(value, dict):
         return json.dumps(value)
     return ",".join(value) if isinstance(value, list) else str(value)
-
-
-def _types(annotation: Any) -> list[Any]:
-    return [annotation, *(each for part in get_args(annotation) for each in _types(part))]
-
-
-def table_of(annotation: Any) -> type[BaseModel] | None:
-    """Return the model of a field that is a table, or several named ones."""
-    classes = (each for each in _types(annotation) if get_origin(each) is None and isinstance(each, type))
-    return next((each for each in classes if issubclass(each, BaseModel)), None)
-
-
-def _anchored(values: dict[str, Any], model: type[BaseModel], folder: Path) -> dict[str, Any]:
-    """Return a file's values with its paths joined to its folder. An empty text sets nothing."""
-    found = dict(values)
-    for key, field in model.model_fields.items():
-        value, table = values.get(key), table_of(field.annotation)
-        if isinstance(value, str) and not value.strip():
-            del found[key]
-            value = None
-        if Path in _types(field.annotation):
-            if isinstance(path := field.default if value is None else value, str | Path):
-                found[key] = folder / Path(str(path).strip()).expanduser()
-        elif table and isinstance(value, dict) and get_origin(field.annotation) is dict:
-            found[key] = {name.lower(): each for name, each in value.items()}  # as a variable's name gives it
-            if len(found[key]) < len(value):
-                raise InputError(f"bad setting: {key}: two names differ only in case")
-        elif table and isinstance(value, dict):
-            found[key] = _anchored(value, table, folder)
-    return found
-
-
-def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        return _anchored(tomllib.loads(path.read_text("utf-8-sig")), Settings, path.absolute().parent)
-    except OSError as error:
-        raise InputError(f"cannot read the settings file {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise InputError(f"the settings file {path} must be saved as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"the settings file {path} is not valid TOML: {error}") from None
-
-
-def _nearest(key: str) -> str | None:
-    tables = filter(None, (table_of(field.annotation) for field in Settings.model_fields.values()))
-    known = {name for model in tables for name in model.model_fields} | set(Settings.model_fields)
-    return next(iter(difflib.get_close_matches(key.lower(), known, 1, 0.8)), None)
-
-
-def _describe(mistake: Any) -> str:
-    keys, cause = [key for key in mistake["loc"] if isinstance(key, str)], mistake["msg"]
-    if mistake["type"] == "extra_forbidden":
-        near, cause = _nearest(keys[-1]), "there is no such setting"
-        if near == keys[-1]:
-            cause += " here (a key belongs to the last [table] above it)"
-        elif near:
-            cause += f" (did you mean {near}?)"
-    return ": ".join(filter(None, [".".join(keys), cause.removeprefix("Value error, ")]))
-
-
-def _misspelt_variables() -> list[str]:
-    """Only near misses count, since container platforms make up variables from a service's name."""
-    ours = (name for name in os.environ if name.upper().startswith(_PREFIX))
-    keys = {name: name[len(_PREFIX) :].lower().split("__")[0] for name in ours}
-    return [
-        f"{name}: there is no such setting (did you mean {near[0]}?)"
-        for name, key in keys.items()
-        if key not in Settings.model_fields
-        and (near := difflib.get_close_matches(key, Settings.model_fields, 1, 0.8))
-    ]
-
-
-def load_settings(config: Path | None = None, **overrides: Any) -> Settings:
-    """Read the file, the environment and the overrides that are not None. A mistake is named by its key.
-
-    The file is `config`, or else the one that COUCHSIDE_CONFIG names, or else ./couchside.toml if it exists.
-    """
-    path = config or os.environ.get(FILE_VARIABLE) or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
-    values: dict[str, Any] = {"_file": _read_file(Path(path)) if path else {}}
-    values |= {key: value for key, value in overrides.items() if value is not None}
-    mistakes = _misspelt_variables()
-    try:
-        settings = Settings(**values)
-    except ValidationError as error:
-        mistakes += map(_describe, error.errors())
-    except SettingsError as error:
-        mistakes.append(f"{error}; a table in a variable is JSON")
-    if mistakes:
-        raise InputError(f"bad setting: {'; '.join(mistakes)}")
-    return settings

@@ -1,0 +1,5 @@
+"""The commands of whoever runs the service."""
+
+import click
+
+COMMANDS: tuple[click.Command, ...] = ()
