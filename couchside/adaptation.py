@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Literal
@@ -14,10 +14,10 @@ from pydicom.uid import generate_uid
 from couchside import pipeline
 from couchside.bundle import Models, load_models
 from couchside.contours.trace import trace_on
-from couchside.dicom.inputs import PlanInput, match_reasons, plan_reasons, read_cbct, read_folder, read_plan
+from couchside.dicom.inputs import choose_set, match_reasons, plan_reasons, read_cbct, read_folder, read_plan
 from couchside.dicom.objects import Header, Kind
 from couchside.dicom.read_registration import couch_match
-from couchside.dicom.series import Series, loaded
+from couchside.dicom.series import Objects, Series, loaded
 from couchside.dicom.write_registration import RegistrationWriter
 from couchside.dicom.write_structures import scan_time, write_structures
 from couchside.errors import RegistrationError
@@ -51,30 +51,62 @@ def adapt(
     Raises a `CouchsideError` that names the cause if no contours can be made; doubtful contours are
     returned, with `report.status == "needs_review"`.
     """
-    options = Options(registration, refine, method)
-    rulebook = load_rulebook(Path(rules) if rules else None)
-    # A clinic's bundle can be trained again under the same name, so only the shipped one is kept.
-    chosen = choose_device(device)
-    networks = load_models(chosen, Path(models)) if models else _shipped_models(chosen)
+    adapter = Adapter(plan_dir, Options(registration, refine, method), device, models, rules)
     seconds: dict[str, float] = {}
     with timed(seconds, "read"):
-        source, cbct, start, reasons = _read(Path(plan_dir), Path(cbct_dir))
-    plan = prepare_plan(source.ct.volume, source.structures, networks.device, seconds, rulebook)
-    return adapt_series(plan, source.ct.headers, cbct, networks, options, seconds, reasons, start=start)
+        scanned = adapter.objects if Path(cbct_dir) == Path(plan_dir) else read_folder(Path(cbct_dir))
+    return adapter(scanned, seconds)
 
 
-def _read(plan_dir: Path, cbct_dir: Path) -> tuple[PlanInput, Series, Array | None, list[str]]:
-    """Return the plan, the CBCT, the couch match, and the reasons for review that the files give."""
-    planned = read_folder(plan_dir)
-    scanned = planned if cbct_dir == plan_dir else read_folder(cbct_dir)
-    cbct = read_cbct(scanned)
-    today = cbct.headers[0]
-    objects = [*planned, *(p for p in scanned if p[1].kind in (Kind.TREATMENT_PLAN, Kind.REGISTRATION))]
-    source = read_plan(objects, today)
-    first = source.ct.headers[0]
-    start = couch_match((loaded(s) for s, h in objects if h.kind is Kind.REGISTRATION), today, first)
-    reasons = plan_reasons(source.header, source.ct.headers) + match_reasons(objects, today, first)
-    return source, cbct, start, reasons
+class Adapter:
+    """Adapts one scan after another to the plan in a folder, which is read and prepared once.
+
+    Of several plans there, each scan gets the one that its own evidence points to.
+    """
+
+    def __init__(
+        self,
+        plan_dir: str | PathLike[str],
+        options: Options,
+        device: str | None = None,
+        models: str | PathLike[str] | None = None,
+        rules: str | PathLike[str] | None = None,
+    ) -> None:
+        self._plan_dir, self._options = Path(plan_dir), options
+        self._rulebook, chosen = load_rulebook(Path(rules) if rules else None), choose_device(device)
+        # A clinic's bundle can be trained again under the same name, so only the shipped one is kept.
+        self._models = load_models(chosen, Path(models)) if models else _shipped_models(chosen)
+        self._last: tuple[Header, list[Header], Plan] | None = None
+
+    @cached_property
+    def objects(self) -> Objects:
+        """What the plan's folder holds."""
+        return read_folder(self._plan_dir)
+
+    def __call__(self, scanned: Objects, seconds: dict[str, float]) -> Adaptation:
+        """Adapt the one CBCT among `scanned`, adding to the stage times."""
+        with timed(seconds, "read"):
+            cbct = read_cbct(scanned)
+            today = cbct.headers[0]
+            evidence = (each for each in scanned if each[1].kind in (Kind.TREATMENT_PLAN, Kind.REGISTRATION))
+            objects = [*self.objects, *evidence]
+        header, slices, plan = self._prepared(objects, today, seconds)
+        matches = (loaded(source) for source, each in objects if each.kind is Kind.REGISTRATION)
+        start = couch_match(matches, today, slices[0])
+        reasons = plan_reasons(header, slices) + match_reasons(objects, today, slices[0])
+        return adapt_series(plan, slices, cbct, self._models, self._options, seconds, reasons, start=start)
+
+    def _prepared(
+        self, objects: Objects, cbct: Header, seconds: dict[str, float]
+    ) -> tuple[Header, list[Header], Plan]:
+        if not self._last or self._last[0] is not choose_set(objects, cbct):
+            with timed(seconds, "read"):
+                source = read_plan(objects, cbct)
+            plan_reasons(source.header, source.ct.headers)  # refuses a mismatched pair before the work
+            ct, device = source.ct, self._models.device
+            plan = prepare_plan(ct.volume, source.structures, device, seconds, self._rulebook)
+            self._last = source.header, ct.headers, plan
+        return self._last
 
 
 def adapt_series(

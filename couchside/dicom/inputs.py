@@ -16,6 +16,7 @@ __all__ = [
     "Objects",
     "PlanInput",
     "belongs_to",
+    "choose_set",
     "match_reasons",
     "plan_reasons",
     "read_cbct",
@@ -94,7 +95,7 @@ def read_cbct(objects: Objects) -> Series:
 
 def read_plan(objects: Objects, cbct: Header | None = None) -> PlanInput:
     """Read a structure set with its CT. Of several, it is the one that the evidence points to."""
-    header = _choose_set(objects, cbct)
+    header = choose_set(objects, cbct)
     slices = [each for each in _of_kind(objects, Kind.CT) if belongs_to(header, each)]
     if not slices:
         raise InputError("the CT series that the structure set was drawn on is not there")
@@ -105,7 +106,7 @@ def read_plan(objects: Objects, cbct: Header | None = None) -> PlanInput:
     return PlanInput(ct, [on_planes(each, ct.volume.grid) for each in read_structures(dataset)], header)
 
 
-def _choose_set(objects: Objects, cbct: Header | None) -> Header:
+def choose_set(objects: Objects, cbct: Header | None) -> Header:
     drawn = list({h.content: h for h in _of_kind(objects, Kind.STRUCTURES) if h.has_volumes}.values())
     plans = _of_kind(objects, Kind.TREATMENT_PLAN)
     treated = {uid for plan in plans if not plan.verification for uid in plan.refers_to}
