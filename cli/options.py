@@ -20,6 +20,12 @@ rules_option = click.option(
     type=click.Path(dir_okay=False, path_type=Path),
     help="A TOML file with your own aliases and rules.",
 )
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def examples(*lines: str) -> str:
+    """Return an epilog that click does not wrap, so that each line can be copied."""
+    return "\n  ".join([f"\b\nExample{'s' * (len(lines) > 1)}:", *lines])
 
 
 def store_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -46,5 +52,6 @@ def open_database(overrides: dict[str, Any]) -> "Database":
     from db.database import Database
 
     database = Database(load_settings(**overrides))
+    click.get_current_context().call_on_close(database.engine.dispose)
     database.require_tables()
     return database

@@ -19,3 +19,12 @@ class RegistrationError(CouchsideError):
 
 class BundleError(CouchsideError):
     """A model bundle is damaged or does not fit this release."""
+
+
+class UnavailableError(CouchsideError):
+    """A database or another service cannot be reached. Unlike the others, this one may pass."""
+
+
+def one_line(error: BaseException) -> str:
+    """Return the first line of an error's text, or its kind if it has none."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
