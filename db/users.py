@@ -18,6 +18,8 @@ from db.models import Credential, CredentialKind, Role, User, now
 
 MIN_PASSWORD, MAX_PASSWORD = 12, 256
 ONCE_SECONDS = 600
+METRICS_ONLY = "metrics."
+"""Starts a token that reads only /metrics. Its digest covers this too, so it cannot be cut off."""
 hasher = PasswordHasher()
 _one_at_a_time = threading.Lock()  # each hash takes 64 MB
 
@@ -106,21 +108,23 @@ def list_users(database: Database) -> list[dict[str, Any]]:
         ]
 
 
-def issue(session: Session, user: User, kind: CredentialKind, seconds: float, label: str = "") -> str:
+def issue(
+    session: Session, user: User, kind: CredentialKind, seconds: float, label: str = "", prefix: str = ""
+) -> str:
     """Return a new secret, which cannot be had again."""
     if user.disabled:
         raise FieldError("name", f"the user {user.name!r} is disabled")
     session.execute(delete(Credential).where(Credential.expires_at < now()))
-    secret = secrets.token_urlsafe(32)
+    secret = prefix + secrets.token_urlsafe(32)
     session.add(Credential(user=user, kind=kind, digest=digest(secret), label=label, expires_at=now(seconds)))
     return secret
 
 
-def make_token(database: Database, name: str, label: str, days: int, actor: str) -> str:
+def make_token(database: Database, name: str, label: str, days: int, actor: str, metrics: bool = False) -> str:
     with database.write() as session:
         user = find(session, name)
-        note(session, "token_made", actor, user=user.name, label=label, days=days)
-        return issue(session, user, CredentialKind.TOKEN, days * 86400, label)
+        note(session, "token_made", actor, user=user.name, label=label, days=days, metrics=metrics)
+        return issue(session, user, CredentialKind.TOKEN, days * 86400, label, METRICS_ONLY * metrics)
 
 
 def revoke_tokens(database: Database, name: str, label: str, actor: str) -> None:
