@@ -92,3 +92,6 @@ def resend(
     for case_id in case_ids:
         addresses = resend_case(database, case_id, actor, to and to.lower(), even_if_stale)
         click.echo(f"Case {case_id} is queued for {', '.join(addresses)}.")
+
+
+COMMANDS = (choose, activate, accept, retry, resend)

@@ -48,3 +48,6 @@ def adapt(plan_dir: Path, cbct_dir: Path, out: Path, **options: Any) -> None:
     result = couchside.adapt(plan_dir, cbct_dir, **options)
     result.save(out, **outputs)
     print_report(json.loads(result.report.to_json()))
+
+
+COMMANDS = (adapt,)

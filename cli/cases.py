@@ -23,7 +23,7 @@ from couchside.errors import InputError
 def cases(case_id: int | None, limit: int, out: Path | None, as_json: bool, **overrides: Any) -> None:
     """List the queue with its reasons, or show one case."""
     from cli import tables
-    from db import choices, queue
+    from db import queue
 
     database = open_database(overrides)
     if case_id is None:
@@ -51,10 +51,11 @@ def cases(case_id: int | None, limit: int, out: Path | None, as_json: bool, **ov
         tables.print_queue([case], [])
         if case["report"]:
             tables.print_report(case["report"])
-        if case["state"] == "waiting_for_plan" and (
-            found := choices.list_plans(database, case["patient_id"])
-        ):
-            tables.print_plans(found)
+        if case["state"] == "waiting_for_plan":
+            from db.choices import list_plans  # slow to import
+
+            if found := list_plans(database, case["patient_id"]):
+                tables.print_plans(found)
 
 
 @click.command()
@@ -94,3 +95,6 @@ def corrections(out: Path, **overrides: Any) -> None:
         path.write_bytes(data)
         folders.add(path.parent.name)
     click.echo(f"Cases copied: {len(folders - {'plan'})}. They are not anonymised.")
+
+
+COMMANDS = (cases, plans, corrections)

@@ -123,3 +123,6 @@ def pull(
         _say(f"Fetched {fetched} series. {_OLD_SCANS}" if fetched else "Fetched nothing new.")
     if failed:
         raise InputError("not everything could be fetched")
+
+
+COMMANDS = (import_, pull)

@@ -51,3 +51,6 @@ def init(file: Path) -> None:
     except FileExistsError:
         raise InputError(f"{file} exists already, and was left as it is") from None
     click.echo(f"Wrote {file}. Edit it, then run: couchside serve --config {file}")
+
+
+COMMANDS = (init,)

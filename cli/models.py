@@ -190,3 +190,6 @@ def evaluate(
     for finding in evaluation.findings[len(dataset.findings) :]:
         click.echo(f"Left out: {finding.case}: {finding.text}.", err=True)
     click.echo(f"Wrote {out / 'evaluation.html'} and evaluation.csv.")
+
+
+COMMANDS = (evaluate, calibrate, train)

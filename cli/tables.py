@@ -1,33 +1,38 @@
-"""Tables for the terminal. Text from DICOM objects is never read as markup or control codes."""
+"""Tables for the terminal. They are laid out here, since rich takes a fifth of the queue's time for it."""
 
+import shutil
+import sys
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from cli.output import printable, say
+
+_LEAST_ROOM = 30
+_FIGURES = ("rule", "plan_volume_cc", "volume_cc", "predicted_dice", "dice_lower_bound", "threshold")
 
 
-def _plain(value: Any) -> Text:
-    if isinstance(value, float):
-        value = f"{value:.2f}"
-    lines = value if isinstance(value, list) else ["" if value is None else str(value)]
-    return Text("\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines))
+def _text(value: Any) -> str:
+    return f"{value:.2f}" if isinstance(value, float) else "" if value is None else printable(str(value))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for column in columns:
-        table.add_column(column, overflow="fold")
-    for row in rows:
-        table.add_row(*map(_plain, row))
-    console = Console()
-    if not console.is_terminal:  # keep each reason on one line, for grep
-        console.width = 1000
-    console.print(table)
-    console.print()
+    """A row's last cell may be a list of lines. A terminal wraps it, under the row if there is no room."""
+    table = [columns, *rows]
+    cells = [[_text(value) for value in row[:-1]] for row in table]
+    widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
+    screen = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize  # whole, for grep
+    for row, start in zip(table, cells, strict=True):
+        last = [_text(line) for line in (row[-1] if isinstance(row[-1], list) else [row[-1]])]
+        beside = screen - sum(widths) >= min(_LEAST_ROOM, max(map(len, last), default=0))
+        indent = sum(widths) if beside else 4
+        lines = [part for line in last for part in textwrap.wrap(line, max(screen - indent, 1))]
+        first = lines.pop(0) if beside and lines else ""
+        print(("".join(map(str.ljust, start, widths)) + first).rstrip())
+        for line in lines:
+            print(" " * indent + line)
+    print()
 
 
 def print_report(report: Mapping[str, Any]) -> None:
@@ -35,32 +40,19 @@ def print_report(report: Mapping[str, Any]) -> None:
     print_table(
         ["Structure", "Rule", "Plan cc", "Today cc", "Dice", "At least", "Threshold", "Remarks"],
         (
-            [
-                entry["exported_as"] or name,
-                *(
-                    entry[key]
-                    for key in (
-                        "rule",
-                        "plan_volume_cc",
-                        "volume_cc",
-                        "predicted_dice",
-                        "dice_lower_bound",
-                        "threshold",
-                    )
-                ),
-                ["FLAGGED"] * entry["flagged"]
-                + ([f"{entry['seen']:.0%} seen"] if entry["partial"] else [])
-                + entry["notes"],
-            ]
+            [entry["exported_as"] or name, *(entry[key] for key in _FIGURES), _remarks(entry)]
             for name, entry in report["structures"].items()
         ),
     )
-    lines = [
-        f"Status: {report['status']}",
-        *(f"  {reason}" for reason in report["reasons"]),
-        report["notice"],
-    ]
-    Console(soft_wrap=True).print(_plain(lines))
+    say(f"Status: {report['status']}")
+    for reason in report["reasons"]:
+        say(f"  {reason}")
+    say(report["notice"])
+
+
+def _remarks(entry: Mapping[str, Any]) -> list[str]:
+    seen = [f"{entry['seen']:.0%} seen"] if entry["partial"] else []
+    return [*["FLAGGED"] * entry["flagged"], *seen, *entry["notes"]]
 
 
 def print_plans(plans: Sequence[Mapping[str, Any]]) -> None:

@@ -115,3 +115,6 @@ def link(name: str, **overrides: Any) -> None:
     click.echo(
         one_time_link(open_database(overrides), load_settings(**overrides).page_url, name, getpass.getuser())
     )
+
+
+COMMANDS = (users,)

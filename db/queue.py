@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import func, select
-from sqlalchemy.orm import Session, joinedload, selectinload
+from sqlalchemy import func, select, union_all
+from sqlalchemy.orm import Session, joinedload
 
 from couchside.errors import InputError
 from db.database import Database
@@ -26,6 +26,7 @@ from db.models import (
 from db.transitions import RELEASED
 
 _RECENT_SECONDS = 7 * 24 * 3600
+_FINISHED = {CaseState.PASSED, *RELEASED, CaseState.REJECTED, CaseState.SUPERSEDED}
 _UNDELIVERED = [ExportState.FAILED, ExportState.HELD, ExportState.PENDING, ExportState.SENDING]
 _WORST_FIRST: list[str] = [*_UNDELIVERED, ExportState.SENT, ExportState.SHADOW, ExportState.CANCELLED]
 
@@ -77,17 +78,20 @@ def show_case(database: Database, case_id: int) -> dict[str, Any]:
 
 def list_cases(database: Database, limit: int) -> list[dict[str, Any]]:
     """Return the newest cases that need a person or are under way, then the newest finished ones."""
-    query = select(Case).order_by(Case.id.desc()).limit(limit)
-    query = query.options(
-        joinedload(Case.series).joinedload(Series.patient), joinedload(Case.plan), selectinload(Case.exports)
+    unfinished = union_all(  # each half has an index, so finished cases cost nothing
+        select(Case.id).where(Case.state.in_([state for state in CaseState if state not in _FINISHED])),
+        select(Export.case_id).where(Export.state.in_(_UNDELIVERED)),
     )
-    undelivered = Case.exports.any(Export.state.in_(_UNDELIVERED))
-    finished = (
-        Case.state.in_([CaseState.PASSED, *RELEASED, CaseState.REJECTED, CaseState.SUPERSEDED]) & ~undelivered
+    newest = select(Case.id).order_by(Case.id.desc()).limit(limit)
+    parts = newest.where(Case.id.in_(unfinished)), newest.where(Case.id.not_in(unfinished))
+    query = select(Case).options(
+        joinedload(Case.series).joinedload(Series.patient), joinedload(Case.plan), joinedload(Case.exports)
     )
     with database.read() as session:
         return [
-            _describe(case) for part in (~finished, finished) for case in session.scalars(query.where(part))
+            _describe(case)
+            for part in parts
+            for case in session.scalars(query.where(Case.id.in_(part)).order_by(Case.id.desc())).unique()
         ]
 
 
