@@ -5,10 +5,19 @@ from typing import Any
 
 import click
 
-from cli.options import FOLDER, device_option, store_options
+from cli.options import FOLDER, device_option, examples, store_options
+
+SERVICES = {
+    "listener": "listener",
+    "reconciler": "reconciler",
+    "compute-worker": "compute",
+    "export-worker": "export",
+    "review": "web",
+}
+"""Each subcommand's `db.heartbeats.Service`, which is too slow to import for `--help`."""
 
 
-@click.command(epilog="Example: couchside serve --send-to TPS@planning.example:104")
+@click.command(epilog=examples("couchside serve --send-to TPS@planning.example:104"))
 @store_options
 @click.option("--dicom-port", type=int, help="[default: 11112]")
 @click.option("--http-port", type=int, help="[default: 8080]")
@@ -27,7 +36,7 @@ def serve(**overrides: Any) -> None:
     supervisor.serve(load_settings(**overrides))
 
 
-@click.command()
+@click.command(epilog=examples("couchside demo"))
 @click.option(
     "--out",
     type=FOLDER,
@@ -37,10 +46,60 @@ def serve(**overrides: Any) -> None:
 )
 @click.option("--reopen", is_flag=True, help="Open the review page on the last demo's cases.")
 def demo(out: Path, reopen: bool) -> None:
-    """Send a phantom's plan, a good CBCT and a bad one through the real services, and review the bad one."""
+    """Try the real services on a phantom.
+
+    It sends a plan, a good CBCT and a bad one, and ends on the bad one's review page.
+    """
     from cli.demo import reopen_demo, run_demo
 
     (reopen_demo if reopen else run_demo)(out)
 
 
-COMMANDS = (serve, demo)
+@click.command(epilog=examples("couchside migrate"))
+@store_options
+def migrate(**overrides: Any) -> None:
+    """Make the tables, or bring them up to this release. `serve` does this by itself."""
+    from cli import service
+    from couchside.settings import load_settings
+
+    service.migrate(load_settings(**overrides))
+
+
+def _service_command(name: str, purpose: str) -> click.Command:
+    @click.command(
+        name,
+        help=f"{purpose}\n\nOne of the services that `serve` runs. Run `migrate` first.",
+        epilog=examples(f"couchside {name} --config /etc/couchside/couchside.toml"),
+    )
+    @store_options
+    @click.option("--supervised", is_flag=True, hidden=True)
+    def command(supervised: bool, **overrides: Any) -> None:
+        from cli import service
+        from couchside.settings import load_settings
+        from db.heartbeats import Service
+
+        service.run(Service(SERVICES[name]), load_settings(**overrides), supervised)
+
+    return command
+
+
+@click.command(epilog=examples("couchside health compute-worker"))
+@click.argument("name", type=click.Choice(list(SERVICES)))
+@store_options
+def health(name: str, **overrides: Any) -> None:
+    """Exit 0 if a service is ready on this host."""
+    from cli import service
+    from couchside.settings import load_settings
+    from db.heartbeats import Service
+
+    service.check_health(Service(SERVICES[name]), load_settings(**overrides))
+
+
+COMMANDS = (
+    *(serve, demo, migrate, health),
+    _service_command("listener", "Receive DICOM objects, and match scans to plans."),
+    _service_command("reconciler", "Hand out jobs, take back lost ones, and send alerts."),
+    _service_command("compute-worker", "Make contours, one case at a time."),
+    _service_command("export-worker", "Send results to their destinations."),
+    _service_command("review", "Serve the review page and its API."),
+)

@@ -1,15 +1,25 @@
-"""One service as a child of the supervisor: `python -m cli.service NAME`."""
+"""One service in its own process: in a container, under systemd, or as a child of the supervisor."""
 
 import logging
 import os
 import signal
-import sys
+import socket
 import threading
+from collections.abc import Callable
 
-from couchside.errors import CouchsideError
+from sqlalchemy import select
+from sqlalchemy.exc import OperationalError
+
+from couchside.errors import CouchsideError, InputError, UnavailableError, one_line
 from couchside.logs import configure_logging
-from couchside.settings import Settings, load_settings
+from couchside.settings import Settings
+from db.database import Database
 from db.heartbeats import Service
+from db.installation import require_own_folder
+from db.models import Heartbeat, now
+
+log = logging.getLogger(__name__)
+_RETRY_SECONDS = 1.0
 
 
 def _end_with_supervisor() -> None:
@@ -18,9 +28,77 @@ def _end_with_supervisor() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def run(service: Service, settings: Settings) -> None:
+def begin(settings: Settings) -> threading.Event:
+    """Make this process a service's, and return the event that SIGINT or SIGTERM sets."""
+    os.umask(0o077)
+    configure_logging(settings.log_format)
     stop = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())  # uvicorn and Celery set their own
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn and Celery set their own
+        signal.signal(number, lambda *_: stop.set())
+    return stop
+
+
+def _reach_database(database: Database) -> None:
+    try:
+        database.engine.connect().close()
+    except OperationalError as error:
+        cause = one_line(error.orig or error)
+        raise UnavailableError(f"cannot open the database {database.engine.url}: {cause}") from None
+
+
+def reach_broker(settings: Settings) -> None:
+    if not settings.broker_url:
+        return
+    from redis import Redis, RedisError
+
+    try:
+        with Redis.from_url(settings.broker_url, socket_timeout=5, retry=None) as broker:
+            broker.ping()
+    except RedisError as error:
+        raise UnavailableError(f"cannot reach the broker: {error}") from None
+
+
+def _wait_until(reach: Callable[[], None], stop: threading.Event) -> bool:
+    """Return False if told to stop first. Each new cause is logged once."""
+    cause = ""
+    while not stop.is_set():
+        try:
+            reach()
+        except UnavailableError as error:
+            if cause != str(error):
+                log.warning("%s; waiting for it", cause := str(error))
+            stop.wait(_RETRY_SECONDS)
+        else:
+            break
+    return not stop.is_set()
+
+
+def migrate(settings: Settings) -> None:
+    stop, database = begin(settings), Database(settings)
+    if not database.sqlite and not _wait_until(lambda: _reach_database(database), stop):
+        raise CouchsideError("stopped before the database answered")
+    database.migrate()
+    log.info("the database is migrated to this release")
+
+
+def _is_ready_for(service: Service, settings: Settings, stop: threading.Event) -> bool:
+    database = Database(settings)
+    if not database.sqlite and not _wait_until(lambda: _reach_database(database), stop):
+        return False
+    database.require_tables()
+    require_own_folder(database)  # a worker with a folder of its own would fail every case that it took
+    database.engine.dispose()
+    if not os.access(settings.data, os.W_OK):
+        raise InputError(f"this user cannot write to the data folder {settings.data}")
+    return service in (Service.LISTENER, Service.WEB) or _wait_until(lambda: reach_broker(settings), stop)
+
+
+def run(service: Service, settings: Settings, supervised: bool) -> None:
+    stop = begin(settings)
+    if supervised:
+        threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    if not _is_ready_for(service, settings, stop):
+        return
     if service is Service.LISTENER:
         from dicom_listener.server import listen
 
@@ -36,14 +114,16 @@ def run(service: Service, settings: Settings) -> None:
     else:
         from workers.app import work
 
+        os.environ.update(settings.to_environment())  # the worker's child sees no options
+        # Torch's threads otherwise spin for long while they wait, on cores that the listener needs too.
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
         work(settings, service)
 
 
-if __name__ == "__main__":
-    configure_logging()
-    threading.Thread(target=_end_with_supervisor, daemon=True).start()
-    try:
-        run(Service(sys.argv[1]), load_settings())
-    except CouchsideError as error:
-        logging.getLogger("cli").error("%s", error)
-        sys.exit(1)
+def check_health(service: Service, settings: Settings) -> None:
+    database = Database(settings)
+    database.require_tables()
+    beating = select(Heartbeat.pid).filter_by(service=service, host=socket.gethostname())
+    with database.read() as session:
+        if session.scalar(beating.where(Heartbeat.expires_at > now())) is None:
+            raise CouchsideError(f"no {service} service is ready on this host")

@@ -11,6 +11,8 @@ from contextlib import suppress
 
 from sqlalchemy.exc import SQLAlchemyError
 
+from cli.serve import SERVICES
+from cli.service import begin, reach_broker
 from couchside.errors import CouchsideError
 from couchside.settings import Settings
 from db.database import Database
@@ -19,8 +21,7 @@ from db.users import list_users
 
 log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 30
-# Torch's threads otherwise spin for long while they wait, on cores that the listener needs too.
-_DEFAULTS = {"GOMP_SPINCOUNT": "3000"}
+_SUBCOMMANDS = {Service(service): name for name, service in SERVICES.items()}
 
 
 class Supervisor:
@@ -34,6 +35,7 @@ class Supervisor:
     def __enter__(self) -> "Supervisor":
         os.umask(0o077)
         self.database.migrate()
+        reach_broker(self.settings)
         try:
             for service in Service:
                 forget(self.database, service)
@@ -80,10 +82,10 @@ class Supervisor:
         }
         # -P keeps a `db` or `cli` folder in the working directory from shadowing ours.
         self.children[service] = subprocess.Popen(
-            [sys.executable, "-P", "-m", "cli.service", service],
+            [sys.executable, "-P", "-m", "cli", _SUBCOMMANDS[service], "--supervised"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,  # only Celery's banners; logs go to stderr
-            env=_DEFAULTS | inherited | self.settings.to_environment(),
+            env=inherited | self.settings.to_environment(),
             start_new_session=True,
         )
 
@@ -96,9 +98,7 @@ def _clear_away(child: subprocess.Popen[bytes]) -> None:
 
 
 def serve(settings: Settings) -> None:
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
+    stop = begin(settings)
     with Supervisor(settings, stop) as supervisor:
         if not stop.is_set():
             log.info(

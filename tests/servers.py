@@ -25,16 +25,16 @@ def free_port():
     return free_ports(1)[0]
 
 
-def _listens(port):
+def listens(port, host="127.0.0.1"):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((host, port)) == 0
 
 
 @contextmanager
 def running(command, port):
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
-            wait_for(lambda: _listens(port), 30)
+            wait_for(lambda: listens(port), 30)
             yield process
         finally:
             process.terminate()
@@ -54,10 +54,13 @@ def storescp(folder, port):
         yield
 
 
+def postgres_program(name):
+    return program(name, os.pathsep.join(map(str, Path("/usr/lib/postgresql").glob("*/bin"))))
+
+
 @contextmanager
 def postgres():
-    debian = os.pathsep.join(map(str, Path("/usr/lib/postgresql").glob("*/bin")))
-    control, port = program("pg_ctl", debian), free_port()
+    control, port = postgres_program("pg_ctl"), free_port()
     user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
     with tempfile.TemporaryDirectory() as folder:
         if user:

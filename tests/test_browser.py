@@ -63,7 +63,7 @@ def site(tmp_path_factory, planning_system):
     database.migrate()
     users.add_user(database, "physicist", Role.ADMIN, PASSWORD, "test")
     users.add_user(database, "student", Role.VIEWER, None, "test")
-    command = [sys.executable, "-m", "cli.service", Service.WEB]
+    command = [sys.executable, "-m", "cli", "review", "--supervised"]
     # It ends its whole process group when its input is closed.
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, env=settings.to_environment(), start_new_session=True

@@ -1,0 +1,18 @@
+import os
+
+import pytest
+
+from tests.integration.containers import Containers
+from tests.integration.embedded import Embedded
+from tests.integration.native import Native
+
+Department = Containers if os.environ.get("TEST_CONTAINERS") else Native
+PROFILES = {"embedded": Embedded, "department": Department}
+
+
+@pytest.fixture(scope="module", params=list(PROFILES))
+def stack(request, tmp_path_factory):
+    """Each profile in turn, shared by a module's tests. `STACK` there holds any options."""
+    options = getattr(request.module, "STACK", {})
+    with PROFILES[request.param](tmp_path_factory.mktemp(request.param), **options) as stack:
+        yield stack
