@@ -19,12 +19,8 @@ x-environment: &environment
 
 x-couchside: &couchside
   <<: *confined
-  image: couchside:0.1.0
-  pull_policy: never # it is built here, and a registry's image of that name is a stranger's
-  build:
-    context: .
-    dockerfile: deploy/Dockerfile
-    target: couchside
+  image: couchside:${IMAGE_TAG:-0.1.0}
+  pull_policy: never # it is built here; a registry's image of that name would be a stranger's
   environment: *environment
   read_only: true
   tmpfs: [/tmp]
@@ -51,12 +47,8 @@ x-health: &health
 x-peer: &peer
   <<: *confined
   profiles: [test]
-  image: couchside-peer:0.1.0
+  image: couchside-peer:${IMAGE_TAG:-0.1.0}
   pull_policy: never
-  build:
-    context: .
-    dockerfile: deploy/Dockerfile
-    target: peer
   user: ${EXCHANGE_USER:-10001:10001}
   volumes:
     - ${EXCHANGE_FOLDER:-exchange}:/exchange
@@ -95,6 +87,10 @@ services:
 
   migrate:
     <<: *couchside
+    build: # for the other services too
+      context: .
+      dockerfile: deploy/Dockerfile
+      target: couchside
     command: [couchside, migrate]
     restart: "no"
     depends_on:
@@ -154,6 +150,10 @@ services:
   # The test profile. The scanner waits for `docker compose exec scanner /usr/bin/storescu ...`.
   scanner:
     <<: *peer
+    build:
+      context: .
+      dockerfile: deploy/Dockerfile
+      target: peer
     command: [sleep, infinity]
 
   planning:

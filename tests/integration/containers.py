@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.integration.stack import ROOT, Stack, children_of
+from tests.integration.stack import ROOT, SERVICES, Stack, children_of
 
 
 def _docker(*arguments, **options):
@@ -32,6 +32,7 @@ class Containers(Stack):
             "DICOM_PORT": str(self.dicom_port),
             "WEB_PORT": str(self.http_port),
             "MAIN_HOST": "",
+            "IMAGE_TAG": "test",
         }
 
     def _compose(self, *arguments):
@@ -39,7 +40,6 @@ class Containers(Stack):
         options = ["-p", self.project, "--env-file", self.folder / ".env", "--profile", "test", *files]
         done = _docker("compose", *options, *arguments, env=os.environ | self.variables)
         assert arguments[0] == "run" or done.returncode == 0, done.stderr
-
         return done
 
     def _container(self, name):
@@ -49,9 +49,11 @@ class Containers(Stack):
         return json.loads(_docker("inspect", self._container(name), check=True).stdout)[0]
 
     def _bring_up(self):
-        extra = {name: {"environment": self.environment} for name in self.services[:5]}
+        extra = {name: {"environment": self.environment} for name in SERVICES}
+        extra["redis"] = {"init": True}  # a container's first process cannot be signalled from inside
         (self.folder / "extra.json").write_text(json.dumps({"services": extra}))
         self.cleanup.callback(self._compose, "down", "--volumes", "--timeout", "0")
+        self._compose("build")
         self._compose("up", "--detach", "scanner")
         (network,) = self._inspect("scanner")["NetworkSettings"]["Networks"].values()
         self._write_settings(network["IPAddress"], "planning:11113")
@@ -77,11 +79,9 @@ class Containers(Stack):
         return _docker("exec", self._container(name), *shell, *check).returncode == 0
 
     def _main(self, name):
-        found = self._inspect(name)
         with suppress(psutil.NoSuchProcess):
-            if pid := found["State"]["Pid"]:
-                first = psutil.Process(pid)
-                return next(iter(children_of(first, False)), None) if found["HostConfig"]["Init"] else first
+            if init := self._inspect(name)["State"]["Pid"]:
+                return min(children_of(psutil.Process(init), False), key=psutil.Process.create_time, default=None)
 
     def _signal(self, name, processes, number):
         """From inside, since Docker restarts no container that `docker kill` has ended."""
