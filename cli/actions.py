@@ -1,25 +1,16 @@
 """The commands that act on a case. They record a decision, and a running `serve` carries it out."""
 
-import getpass
 from typing import Any
 
 import click
 
-from cli.options import NUMBER, open_database, store_options
-
-_by = click.option(
-    "--by",
-    "actor",
-    metavar="NAME",
-    default=getpass.getuser,
-    help="For the audit trail.  [default: your login]",
-)
+from cli.options import NUMBER, by_option, examples, open_database, store_options
 
 
-@click.command(epilog="Example: couchside choose 12 187")
+@click.command(epilog=examples("couchside choose 12 187"))
 @click.argument("case_id", type=NUMBER)
 @click.argument("plan", type=NUMBER)
-@_by
+@by_option
 @store_options
 def choose(case_id: int, plan: int, actor: str, **overrides: Any) -> None:
     """Give a held case its plan. `couchside cases CASE_ID` lists the plans' numbers."""
@@ -29,11 +20,11 @@ def choose(case_id: int, plan: int, actor: str, **overrides: Any) -> None:
     click.echo(f"Case {case_id} will use plan {plan}.")
 
 
-@click.command(epilog="Example: couchside activate 0012345 187")
+@click.command(epilog=examples("couchside activate 0012345 187", "couchside activate 0012345 --clear"))
 @click.argument("patient_id")
 @click.argument("plan", type=NUMBER, required=False)
 @click.option("--clear", is_flag=True, help="Mark no plan as active.")
-@_by
+@by_option
 @store_options
 def activate(patient_id: str, plan: int | None, clear: bool, actor: str, **overrides: Any) -> None:
     """Mark the plan for scans that do not say which is theirs."""
@@ -45,12 +36,12 @@ def activate(patient_id: str, plan: int | None, clear: bool, actor: str, **overr
     click.echo("No plan is active." if clear else f"Plan {plan} is active until a new planning set arrives.")
 
 
-@click.command()
+@click.command(epilog=examples("couchside accept 12", "couchside accept --series 31"))
 @click.argument("case_id", type=NUMBER, required=False)
 @click.option(
     "--series", type=NUMBER, help="A planning CT's number, as the reason gives it, in place of CASE_ID."
 )
-@_by
+@by_option
 @store_options
 def accept(case_id: int | None, series: int | None, actor: str, **overrides: Any) -> None:
     """Use an incomplete scan as it stands. Its result is flagged."""
@@ -64,9 +55,9 @@ def accept(case_id: int | None, series: int | None, actor: str, **overrides: Any
     click.echo("The series is accepted, and its results will be flagged.")
 
 
-@click.command()
+@click.command(epilog=examples("couchside retry 12"))
 @click.argument("case_id", type=NUMBER)
-@_by
+@by_option
 @store_options
 def retry(case_id: int, actor: str, **overrides: Any) -> None:
     """Try a failed case again."""
@@ -76,11 +67,11 @@ def retry(case_id: int, actor: str, **overrides: Any) -> None:
     click.echo(f"Case {case_id} will be tried again.")
 
 
-@click.command()
+@click.command(epilog=examples("couchside resend 12 13 --to eclipse"))
 @click.argument("case_ids", type=NUMBER, nargs=-1, required=True)
 @click.option("--to", metavar="NAME", help="Only this destination, as the settings name it.")
 @click.option("--even-if-stale", is_flag=True, help="Although the patient was scanned again that day.")
-@_by
+@by_option
 @store_options
 def resend(
     case_ids: tuple[int, ...], to: str | None, even_if_stale: bool, actor: str, **overrides: Any

@@ -8,22 +8,25 @@ from typing import Any
 
 import click
 
-from cli.options import FOLDER, NUMBER, open_database, store_options
+from cli.options import FOLDER, NUMBER, examples, json_option, open_database, require_writable, store_options
+from cli.output import print_json, track
+from cli.startup import loading
 from couchside.errors import InputError
 
 
-@click.command(epilog="Example: couchside cases 12 --out review/")
+@click.command(epilog=examples("couchside cases", "couchside cases 12 --out review/"))
 @click.argument("case_id", type=NUMBER, required=False)
 @store_options
 @click.option(
     "--limit", type=click.IntRange(1), default=50, show_default=True, help="Of open, and of finished, cases."
 )
 @click.option("--out", type=FOLDER, help="Copy the case's RS.dcm and report.json here.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def cases(case_id: int | None, limit: int, out: Path | None, as_json: bool, **overrides: Any) -> None:
     """List the queue with its reasons, or show one case."""
-    from cli import tables
-    from db import queue
+    with loading():
+        from cli import tables
+        from db import queue
 
     database = open_database(overrides)
     if case_id is None:
@@ -34,7 +37,7 @@ def cases(case_id: int | None, limit: int, out: Path | None, as_json: bool, **ov
             "problems": queue.list_problems(database, limit),
         }
         if as_json:
-            click.echo(json.dumps(listing, indent=1))
+            print_json(listing)
         else:
             tables.print_queue(**listing)
         return
@@ -46,7 +49,7 @@ def cases(case_id: int | None, limit: int, out: Path | None, as_json: bool, **ov
         (out / "RS.dcm").write_bytes(database.files.get(case["rtstruct"]))
         (out / "report.json").write_text(json.dumps(case["report"], indent=1))
     if as_json:
-        click.echo(json.dumps(case, indent=1))
+        print_json(case)
     else:
         tables.print_queue([case], [])
         if case["report"]:
@@ -58,39 +61,43 @@ def cases(case_id: int | None, limit: int, out: Path | None, as_json: bool, **ov
                 tables.print_plans(found)
 
 
-@click.command()
+@click.command(epilog=examples("couchside plans 0012345"))
 @click.argument("patient_id")
 @store_options
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def plans(patient_id: str, as_json: bool, **overrides: Any) -> None:
-    """List a patient's plans, with the numbers that `choose` and `activate` take."""
+    """List a patient's plans. `choose` and `activate` take their numbers."""
     from cli import tables
     from db import choices
 
     found = choices.list_plans(open_database(overrides), patient_id.strip())
     if as_json:
-        click.echo(json.dumps(found, indent=1))
+        print_json(found)
     elif found:
         tables.print_plans(found)
     else:
         click.echo("No plan has been received under that patient ID.")
 
 
-@click.command(epilog="Example: couchside corrections cases/ && couchside evaluate cases/ --out report/")
+@click.command(epilog=examples("couchside corrections cases/", "couchside evaluate cases/ --out report/"))
 @click.argument("out", type=FOLDER)
 @store_options
 def corrections(out: Path, **overrides: Any) -> None:
-    """Copy the cases whose contours came back edited to a new folder, in the form that `train` reads."""
+    """Copy out the cases whose contours came back edited.
+
+    OUT is a new folder. It gets the form that `evaluate`, `calibrate` and `train` read.
+    """
     from db.actions import note
     from db.corrections import training_files
 
     database, folders = open_database(overrides), set()
     if out.exists() and any(out.iterdir()):
         raise InputError(f"{out} is not empty: give a new folder")
+    require_writable(out)
     with database.write() as session:
         note(session, "corrections_exported", getpass.getuser())
     os.umask(0o077)
-    for name, data in training_files(database):
+    for name, data in track(training_files(database), "Copying files"):
         (path := out / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
         folders.add(path.parent.name)

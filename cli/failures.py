@@ -2,6 +2,8 @@
 
 import sys
 from enum import IntEnum
+from pathlib import Path
+from traceback import extract_tb
 
 from couchside.errors import CouchsideError, InputError, UnavailableError, one_line
 
@@ -51,7 +53,9 @@ def explain(error: BaseException) -> tuple[Exit, str]:
     if _is(error, "sqlalchemy.exc", "OperationalError") or _is_damaged_database(error):
         return Exit.UNAVAILABLE, f"the database failed: {one_line(error.__cause__ or error)}"
     # A library's own text can quote a patient's name, and a service's standard error is a log.
-    return Exit.BUG, f"unexpected {type(error).__name__}: `couchside --traceback COMMAND ...` tells more"
+    where = [f" in {Path(at.filename).name}, line {at.lineno}" for at in extract_tb(error.__traceback__, -1)]
+    hint = "`couchside --traceback COMMAND ...` tells more"
+    return Exit.BUG, f"unexpected {type(error).__name__}{''.join(where)}: {hint}"
 
 
 def _is(error: BaseException | None, module: str, name: str) -> bool:

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cli.options import store_options
+from cli.failures import PartlyDone
+from cli.options import examples, store_options
+from cli.output import say, track, working
 from couchside.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,10 +19,6 @@ if TYPE_CHECKING:
     from dicom_listener.inbox import Inbox
 
 _OLD_SCANS = "Results of scans over 12 hours old are held until `couchside resend`."
-
-
-def _say(text: str, err: bool = False) -> None:
-    click.echo("".join(letter if letter.isprintable() else "?" for letter in text), err=err)
 
 
 @contextmanager
@@ -38,17 +36,17 @@ def _inbox(settings: "Settings") -> Iterator["Inbox"]:
         yield inbox
     if Service.LISTENER in missing_services(database):
         look_at_due_patients(database, settings)
-        _say(f"No service is running on {settings.data}: cases wait there for `couchside serve`.")
+        say(f"No service is running on {settings.data}: cases wait there for `couchside serve`.")
 
 
-@click.command("import", epilog=_OLD_SCANS)
+@click.command("import", epilog=f"{_OLD_SCANS}\n\n{examples('couchside import export.zip --sender LINAC1')}")
 @click.argument("folder", type=click.Path(exists=True, path_type=Path))
 @click.option(
     "--sender", metavar="AET", default="IMPORT", show_default=True, help="For routes and cbct_senders."
 )
 @store_options
 def import_(folder: Path, sender: str, **overrides: Any) -> None:
-    """Take in a folder or a zip of DICOM files. Exits 1 if any is refused."""
+    """Take in a folder or a zip of DICOM files."""
     from couchside.settings import check_ae_title, load_settings
     from dicom_listener.importing import import_files
 
@@ -60,18 +58,18 @@ def import_(folder: Path, sender: str, **overrides: Any) -> None:
     if settings.data.is_relative_to(folder.resolve()):
         raise InputError(f"{folder} holds the data folder itself: name a folder with only the scans")
     with _inbox(settings) as inbox:
-        for name, outcome in import_files(inbox, folder, sender):
+        for name, outcome in track(import_files(inbox, folder, sender), "Importing"):
             if outcome.cause:
-                _say(f"Refused {name}: {outcome.cause}", err=True)
+                say(f"Refused {name}: {outcome.cause}", err=True)
             stored, refused = stored + (not outcome.cause), refused + bool(outcome.cause)
         if not stored + refused:
             raise InputError(f"there is no DICOM file in {folder}")
-        _say(f"Stored {stored} objects. {_OLD_SCANS}")
+        say(f"Stored {stored} objects. {_OLD_SCANS}")
     if refused:
-        raise InputError(f"{refused} of {stored + refused} objects were refused")
+        raise (PartlyDone if stored else InputError)(f"{refused} of {stored + refused} objects were refused")
 
 
-@click.command(epilog="Example: couchside pull 0012345 --from ARIA@archive.example:104")
+@click.command(epilog=examples("couchside pull 0012345 --from ARIA@archive.example:104", "couchside pull"))
 @click.argument("patient_ids", nargs=-1)
 @click.option("--from", "address", metavar="AET@HOST:PORT", help="[default: the [archive] of the settings]")
 @click.option(
@@ -105,24 +103,24 @@ def pull(
         raise InputError("no archive is set: give --from, or an [archive] table in the settings")
     first_day = (since.date() if since else date.today()) if patient_ids else None
     fetched = failed = 0
-    with _inbox(settings) as inbox:
+    with _inbox(settings) as inbox, working("Fetching"):
         if settings.archive.retrieve == "move" and Service.LISTENER in missing_services(inbox.database):
             raise InputError("C-MOVE sends to our listener, and `couchside serve` is not running")
         puller = Puller(settings, settings.archive, inbox)
         for patient_id in patient_ids or patients_waiting_for_a_plan(inbox.database):
             try:
                 for series, cause in puller.pull(patient_id.strip(), first_day):
-                    _say(
+                    say(
                         f"{patient_id}: {series.modality} of {series.date or '?'}: {cause or 'fetched'}",
                         bool(cause),
                     )
                     fetched, failed = fetched + (not cause), failed + bool(cause)
             except InputError as error:  # the next patient may fare better
-                _say(f"{patient_id}: {error}", err=True)
+                say(f"{patient_id}: {error}", err=True)
                 failed += 1
-        _say(f"Fetched {fetched} series. {_OLD_SCANS}" if fetched else "Fetched nothing new.")
+        say(f"Fetched {fetched} series. {_OLD_SCANS}" if fetched else "Fetched nothing new.")
     if failed:
-        raise InputError("not everything could be fetched")
+        raise (PartlyDone if fetched else InputError)("not everything could be fetched")
 
 
 COMMANDS = (import_, pull)

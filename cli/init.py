@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, get_origin
 
 import click
 
+from cli.options import examples
 from couchside.errors import InputError
 
 if TYPE_CHECKING:
@@ -39,10 +40,10 @@ def _entries(model: type["BaseModel"]) -> list[str]:
     return keys + tables
 
 
-@click.command()
+@click.command(epilog=examples("couchside init", "couchside init /etc/couchside.toml"))
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path), default="couchside.toml")
 def init(file: Path) -> None:
-    """Write a commented settings file: couchside.toml, unless FILE is given."""
+    """Write a commented settings file. It is couchside.toml, unless FILE is given."""
     from couchside.settings import Settings
 
     try:  # private, since it may come to hold a password

@@ -1,7 +1,6 @@
 """The command group. Each command imports what it needs only when it runs, so that all start quickly."""
 
 import atexit
-import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -95,8 +94,6 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    # Imports make many objects and little garbage, which the usual threshold has Python search for often.
-    gc.set_threshold(100_000)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # or it reads every package's entry points
     code: int | None = None
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cli.options import FOLDER, device_option, models_option, rules_option
+from cli.options import FOLDER, device_option, examples, models_option, require_writable, rules_option
+from cli.output import say, track
 from couchside.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,6 +22,10 @@ DATA holds OpenKBP's pt_N folders, or a folder for each patient:
   PATIENT/plan/   the planning CT and its structure set
   PATIENT/ANY/    a CBCT and its corrected structure set, a folder for each
 Each is DICOM, or image.nii.gz with a NIfTI mask for each structure."""
+
+
+def _epilog(*lines: str) -> str:
+    return f"{_LAYOUT}\n\n{examples(*lines)}"
 
 
 def _data_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -55,12 +60,11 @@ def _dataset(
     from couchside.training.datasets import simulated_days
 
     rulebook = load_rulebook(rules)
-    click.echo("Checking the cases.", err=True)
-    dataset = simulated_days(data, days, held_out) or survey(data, rulebook)
+    dataset = simulated_days(data, days, held_out) or survey(
+        data, rulebook, lambda tops: track(tops, "Checking")
+    )
     for finding in dataset.findings:
-        click.echo(
-            f"{'Cannot be used' if finding.fatal else 'Note'}: {finding.case}: {finding.text}.", err=True
-        )
+        say(f"{'Cannot be used' if finding.fatal else 'Note'}: {finding.case}: {finding.text}.", err=True)
     if (bad := sum(finding.fatal for finding in dataset.findings)) and not skip_bad_cases:
         raise InputError(f"{bad} of the cases cannot be used: mend them, or pass --skip-bad-cases")
     if not dataset.patients:
@@ -82,16 +86,13 @@ def _save(out: Path, models: "Models", shop: "Workshop") -> None:
     from couchside.report import score_notice
 
     for title in sorted(shop.unregistered):
-        click.echo(f"Left out: {title}: it could not be registered.", err=True)
+        say(f"Left out: {title}: it could not be registered.", err=True)
     click.echo(f"Wrote bundle {save_models(out, models).name} to {out}. {score_notice(models.commissioned)}")
 
 
-_bundle_out = click.option("--out", type=FOLDER, required=True, help="The folder for the new bundle.")
-
-
-@click.command(epilog=f"{_LAYOUT}\n\nExample: couchside train cases/ --out our-models/")
+@click.command(epilog=_epilog("couchside train cases/ --check", "couchside train cases/ --out our-models/"))
 @_data_options
-@_bundle_out
+@click.option("--out", type=FOLDER, help="The folder for the new bundle.  [required, but for --check]")
 @click.option("--from-scratch", is_flag=True, help="Start from random weights, not from a bundle.")
 @click.option("--check", is_flag=True, help="Only check the cases.")
 @click.option(
@@ -126,7 +127,7 @@ _bundle_out = click.option("--out", type=FOLDER, required=True, help="The folder
 )
 def train(
     data: Path,
-    out: Path,
+    out: Path | None,
     work: Path | None,
     days: int,
     skip_bad_cases: bool,
@@ -137,10 +138,11 @@ def train(
     check: bool,
     **recipe: Any,
 ) -> None:
-    """Fine-tune or train the refiner and the Dice predictor, and calibrate the scores.
+    """Fine-tune or train the networks, and calibrate their scores.
 
-    Patients are split three ways, so that no step sees another's. Run the same command again to go on
-    after a kill: its work lies in OUT.work unless --work is given.
+    Patients are split between the refiner, the Dice predictor and calibration, so that no step sees
+    another's. Run the same command again to go on after a kill: its work lies in OUT.work unless --work
+    is given.
     """
     from couchside.bundle import load_models
     from couchside.training import commission
@@ -150,45 +152,55 @@ def train(
         raise click.UsageError(f"--{min(stray).replace('organs', 'organ')} is for --network published")
     if from_scratch and models:
         raise click.UsageError("--from-scratch and --models exclude each other")
-    dataset = _dataset(data, rules, days, skip_bad_cases)
-    click.echo(f"Found {dataset.description}", err=True)
-    if not check:
-        with _workshop(work or Path(f"{out.resolve()}.work"), device) as shop:
-            base = None if from_scratch else load_models(shop.device, models)
-            _save(out, commission.train(dataset, commission.Recipe(**chosen), base, shop), shop)
+    if check:
+        return say(f"Found {_dataset(data, rules, days, skip_bad_cases).description}")
+    if not out:
+        raise click.UsageError("give --out, or --check")
+    require_writable(out)
+    with _workshop(work or Path(f"{out.resolve()}.work"), device) as shop:
+        base = None if from_scratch else load_models(shop.device, models)
+        dataset = _dataset(data, rules, days, skip_bad_cases)
+        say(f"Found {dataset.description}", err=True)
+        _save(out, commission.train(dataset, commission.Recipe(**chosen), base, shop), shop)
 
 
-@click.command(epilog=f"{_LAYOUT}\n\nExample: couchside calibrate cases/ --out our-models/")
+@click.command(epilog=_epilog("couchside calibrate cases/ --out our-models/"))
 @_data_options
-@_bundle_out
+@click.option("--out", type=FOLDER, required=True, help="The folder for the new bundle.")
 def calibrate(
     data: Path, out: Path, work: Path | None, models: Path | None, device: str | None, **reading: Any
 ) -> None:
-    """Calibrate the predicted Dice and its lower bound on your own cases."""
+    """Fit the predicted Dice and its bound to your own cases."""
     from couchside.bundle import load_models
     from couchside.training import commission
 
-    dataset = _dataset(data, **reading)
+    require_writable(out)
     with _workshop(work, device) as shop:
-        _save(out, commission.calibrate(dataset, load_models(shop.device, models), shop), shop)
+        base = load_models(shop.device, models)
+        _save(out, commission.calibrate(_dataset(data, **reading), base, shop), shop)
 
 
-@click.command(epilog=f"{_LAYOUT}\n\nExample: couchside evaluate cases/ --out evaluation/")
+@click.command(epilog=_epilog("couchside evaluate cases/ --out evaluation/"))
 @_data_options
 @click.option("--out", type=FOLDER, required=True, help="The folder for evaluation.html and evaluation.csv.")
 def evaluate(
     data: Path, out: Path, work: Path | None, models: Path | None, device: str | None, **reading: Any
 ) -> None:
-    """Measure contours and scores against true contours, on patients that the models have not seen."""
+    """Measure contours and scores against true contours.
+
+    Patients whom the models were trained or calibrated on are left out.
+    """
     from couchside.bundle import load_models
     from couchside.evaluation import report
 
-    dataset = _dataset(data, **reading, held_out=True)
+    require_writable(out)
     with _workshop(work, device) as shop:
-        evaluation = report.evaluate(dataset, load_models(shop.device, models), shop)
+        measured = load_models(shop.device, models)
+        dataset = _dataset(data, **reading, held_out=True)
+        evaluation = report.evaluate(dataset, measured, shop)
     evaluation.save(out)
     for finding in evaluation.findings[len(dataset.findings) :]:
-        click.echo(f"Left out: {finding.case}: {finding.text}.", err=True)
+        say(f"Left out: {finding.case}: {finding.text}.", err=True)
     click.echo(f"Wrote {out / 'evaluation.html'} and evaluation.csv.")
 
 

@@ -1,10 +1,14 @@
 """Parameter types and options that several commands share."""
 
+import getpass
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from cli.startup import loading
 
 if TYPE_CHECKING:
     from db.database import Database
@@ -21,6 +25,13 @@ rules_option = click.option(
     help="A TOML file with your own aliases and rules.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+by_option = click.option(
+    "--by",
+    "actor",
+    metavar="NAME",
+    default=getpass.getuser,
+    help="For the audit trail.  [default: your login]",
+)
 
 
 def examples(*lines: str) -> str:
@@ -47,9 +58,21 @@ def store_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def require_writable(folder: Path) -> None:
+    """Fail now, and not after the work, if results cannot go there. Nothing is left behind."""
+    from tempfile import TemporaryFile
+
+    there = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        TemporaryFile(dir=there).close()
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write there: {error.strerror}", str(folder)) from None
+
+
 def open_database(overrides: dict[str, Any]) -> "Database":
-    from couchside.settings import load_settings
-    from db.database import Database
+    with loading():
+        from couchside.settings import load_settings
+        from db.database import Database
 
     database = Database(load_settings(**overrides))
     click.get_current_context().call_on_close(database.engine.dispose)

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from cli.output import printable, say
+from couchside.times import readable_time
 
 _LEAST_ROOM = 30
 _FIGURES = ("rule", "plan_volume_cc", "volume_cc", "predicted_dice", "dice_lower_bound", "threshold")
@@ -61,7 +62,7 @@ def print_plans(plans: Sequence[Mapping[str, Any]]) -> None:
         (
             [
                 *(plan[key] for key in ("id", "label", "patient_name")),
-                _scan_time(plan["ct_scanned"] or ""),
+                readable_time(plan["ct_scanned"] or ""),
                 _local(plan["received"]),
                 plan["state"],
                 "active" * plan["active"],
@@ -70,10 +71,6 @@ def print_plans(plans: Sequence[Mapping[str, Any]]) -> None:
             for plan in plans
         ),
     )
-
-
-def _scan_time(digits: str) -> str:
-    return f"{digits[:4]}-{digits[4:6]}-{digits[6:8]} {digits[8:10]}:{digits[10:]}".strip("-: ")
 
 
 def _local(moment: str) -> str:
@@ -89,7 +86,7 @@ def print_queue(cases: Sequence[Mapping[str, Any]], problems: Sequence[Mapping[s
             (
                 [
                     case["id"],
-                    _scan_time(case["scanned"]),
+                    readable_time(case["scanned"]),
                     _local(case["received"]),
                     *(case[key] for key in ("patient_id", "state", "export", "lowest_bound", "reasons")),
                 ]

@@ -1,14 +1,14 @@
 """The commands that say who may use the review page and its API."""
 
 import getpass
-import json
 import os
 import sys
 from typing import Any
 
 import click
 
-from cli.options import open_database, store_options
+from cli.options import examples, json_option, open_database, store_options
+from cli.output import print_json
 
 _ROLES = click.Choice(["viewer", "reviewer", "admin"])
 
@@ -20,12 +20,12 @@ def _password() -> str:
     return sys.stdin.readline().rstrip("\r\n")
 
 
-@click.group(epilog="Example: couchside users add physicist --role reviewer")
+@click.group(epilog=examples("couchside users add physicist --role reviewer"))
 def users() -> None:
     """Manage logins and API tokens. A password is asked for, or read from standard input."""
 
 
-@users.command()
+@users.command(epilog=examples("couchside users add physicist --role reviewer"))
 @click.argument("name")
 @click.option("--role", type=_ROLES, required=True)
 @click.option("--no-password", is_flag=True, help="For a program, which uses a token.")
@@ -44,8 +44,8 @@ def add(name: str, role: str, no_password: bool, **overrides: Any) -> None:
     click.echo(f"Added the {role} {name} to {database.engine.url}.")
 
 
-@users.command("list")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@users.command("list", epilog=examples("couchside users list --json"))
+@json_option
 @store_options
 def list_(as_json: bool, **overrides: Any) -> None:
     """List users, with the labels of their tokens."""
@@ -54,13 +54,13 @@ def list_(as_json: bool, **overrides: Any) -> None:
 
     found = list_users(open_database(overrides))
     if as_json:
-        click.echo(json.dumps(found, indent=1))
+        print_json(found)
     else:
         rows = ([user["name"], user["role"], "disabled" * user["disabled"], user["tokens"]] for user in found)
         print_table(["Name", "Role", "State", "Tokens"], rows)
 
 
-@users.command("set")
+@users.command("set", epilog=examples("couchside users set physicist --password"))
 @click.argument("name")
 @click.option("--role", type=_ROLES)
 @click.option("--password", is_flag=True, help="Give a new one, and end the user's sessions.")
@@ -78,21 +78,22 @@ def set_(name: str, role: str | None, password: bool, disable: bool | None, **ov
     click.echo(f"Changed {name}.")
 
 
-@users.command()
+@users.command(epilog=examples("couchside users token dashboard wall-screen --days 90"))
 @click.argument("name")
 @click.argument("label")
 @click.option(
     "--days", type=click.IntRange(1, 3650), default=365, show_default=True, help="How long it lasts."
 )
+@click.option("--metrics", is_flag=True, help="It reads /metrics, and no patient data.")
 @store_options
-def token(name: str, label: str, days: int, **overrides: Any) -> None:
+def token(name: str, label: str, days: int, metrics: bool, **overrides: Any) -> None:
     """Print a new API token with the user's role. It cannot be shown again."""
     from db.users import make_token
 
-    click.echo(make_token(open_database(overrides), name, label, days, getpass.getuser()))
+    click.echo(make_token(open_database(overrides), name, label, days, getpass.getuser(), metrics=metrics))
 
 
-@users.command()
+@users.command(epilog=examples("couchside users revoke dashboard wall-screen"))
 @click.argument("name")
 @click.argument("label")
 @store_options
@@ -104,7 +105,7 @@ def revoke(name: str, label: str, **overrides: Any) -> None:
     click.echo("Revoked.")
 
 
-@users.command()
+@users.command(epilog=examples("couchside users link physicist"))
 @click.argument("name")
 @store_options
 def link(name: str, **overrides: Any) -> None:

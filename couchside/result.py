@@ -1,9 +1,10 @@
 """What an adaptation hands back, and the files that can be made of it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypedDict
 
 import numpy as np
 import torch
@@ -22,7 +23,27 @@ from couchside.tensors import grid_points
 
 _FIELD_MM = 3.0
 _RIGID, _DEFORMABLE, _FIELD = "REG_rigid.dcm", "REG_deformable.dcm", "field.nii.gz"
-_MASKS, _DOUBTS = "masks", "doubts"
+_RTSTRUCT, _REPORT, _MASKS, _DOUBTS = "RS.dcm", "report.json", "masks", "doubts"
+
+
+class Outputs(TypedDict, total=False):
+    """The keywords of `Adaptation.save`."""
+
+    holes: Literal["nested", "keyhole"]
+    reg: bool
+    masks: bool
+    field: bool
+    explain: bool
+
+
+def clear_result(folder: Path) -> None:
+    """Remove what `Adaptation.save` wrote here, and nothing else."""
+    for name in (_REPORT, _RTSTRUCT, _RIGID, _DEFORMABLE, _FIELD):
+        (folder / name).unlink(missing_ok=True)
+    for name in (_MASKS, _DOUBTS):
+        clear_folder(folder / name)
+        with suppress(OSError):  # it is absent, or holds files of the user's
+            (folder / name).rmdir()
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,13 +84,9 @@ class Adaptation:
             raise InputError(f"holes must be nested or keyhole, not {holes!r}")
         out = Path(folder)
         out.mkdir(parents=True, exist_ok=True)
-        # Another day's masks or motion beside today's report would be believed.
-        for name in (_MASKS, _DOUBTS):
-            clear_folder(out / name)
-        for name in (_RIGID, _DEFORMABLE, _FIELD):
-            (out / name).unlink(missing_ok=True)
-        (out / "RS.dcm").write_bytes(with_keyholes(self.rtstruct) if holes == "keyhole" else self.rtstruct)
-        (out / "report.json").write_text(self.report.to_json(), "utf-8")
+        clear_result(out)  # another day's masks or motion beside today's report would be believed
+        (out / _RTSTRUCT).write_bytes(with_keyholes(self.rtstruct) if holes == "keyhole" else self.rtstruct)
+        (out / _REPORT).write_text(self.report.to_json(), "utf-8")
         if reg:
             (out / _RIGID).write_bytes(self.rigid_reg())
             if deformable := self.deformable_reg():

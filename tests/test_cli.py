@@ -154,4 +154,4 @@ def test_explain_draws_each_flagged_structure_and_a_later_run_clears_them(course
     assert [path.stem for path in pictures] == ["Parotid_L", "Parotid_R"]
     assert np.ptp(imread(pictures[0])[..., :3], axis=-1).max() > 0.5  # an outline in colour, on a grey scan
     result.save(tmp_path)
-    assert not list((tmp_path / "doubts").iterdir())
+    assert not (tmp_path / "doubts").exists()

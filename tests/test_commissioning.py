@@ -216,9 +216,7 @@ def test_every_bad_case_is_named_before_training(tmp_path):
     assert [case.title for case in dataset.cases_of(dataset.patients)] == ["A/good", "A/odd names"]
     with pytest.raises(InputError, match="7 of the cases cannot be used"):
         command("train", tmp_path, "--out", tmp_path / "out")
-    assert "A/wrong frame" in command(
-        "train", tmp_path, "--out", tmp_path / "out", "--check", "--skip-bad-cases"
-    )
+    assert "A/wrong frame" in command("train", tmp_path, "--check", "--skip-bad-cases")
     assert not list(tmp_path.glob("out*"))
 
 

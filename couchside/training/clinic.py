@@ -1,7 +1,7 @@
 """A clinic's cases: a `plan` folder, and beside it one for each CBCT with its corrected contours."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -154,14 +154,15 @@ def _courses(folder: Path) -> list[Path]:
     return [course for path in inner for course in _courses(path)]
 
 
-def survey(data: Path, rulebook: Rulebook) -> Dataset:
+def survey(data: Path, rulebook: Rulebook, track: Callable[[list[Path]], Iterable[Path]] = iter) -> Dataset:
     """Read every case, and find what is wrong with each.
 
-    Courses are one patient's if they share a patient ID, or lie in one folder of `data`.
+    Courses are one patient's if they share a patient ID, or lie in one folder of `data`. `track` can show
+    the progress through those folders.
     """
     cases: list[Case] = []
     findings: list[Finding] = []
-    for top in [data] if _courses(data) == [data] else _subfolders(data):
+    for top in track([data] if _courses(data) == [data] else _subfolders(data)):
         own: list[Case] = []
         if not (courses := _courses(top)):
             findings.append(Finding(top.name, "it has no folder named plan", fatal=True))

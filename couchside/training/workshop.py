@@ -28,9 +28,9 @@ class Workshop:
         self.folder, self.device = folder, device
         self.unregistered: set[str] = set()
         """The titles of the cases that turned out to be blank, or to share no anatomy with their plan."""
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds patients' scans
 
     def file(self, *parts: str) -> Path:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds patients' scans
         path = self.folder.joinpath(*parts[:-1], f"{parts[-1]}.safetensors")
         path.parent.mkdir(exist_ok=True)
         return path

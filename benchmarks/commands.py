@@ -1,0 +1,63 @@
+"""Time `couchside --help` and `couchside cases` from a cold start: `python -m benchmarks.commands`."""
+
+import argparse
+import compileall
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.queue import fill
+from couchside.settings import Settings
+from db import queue
+from db.database import Database
+
+TARGET_SECONDS = 0.5
+
+
+def median_seconds(arguments: list[str], repeats: int, settings: Settings) -> float:
+    command = [str(Path(sys.executable).with_name("couchside")), *arguments]
+
+    def once() -> float:
+        start = time.perf_counter()
+        subprocess.run(command, env=settings.to_environment(), stdout=subprocess.DEVNULL, check=True)
+        return time.perf_counter() - start
+
+    return statistics.median(once() for _ in range(repeats))
+
+
+def time_commands(cases: int, repeats: int, database_url: str | None = None) -> dict[str, float]:
+    """Return each command's median wall time, with this many cases stored."""
+    for package in ("cli", "couchside", "db"):  # as an installer leaves them
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
+    with tempfile.TemporaryDirectory() as data:
+        settings = Settings.isolated(data=data, database_url=database_url)
+        database = Database(settings)
+        database.migrate()
+        if queue.list_cases(database, 1):
+            sys.exit("That database is in use: give an empty one.")
+        fill(database, cases)
+        database.engine.dispose()
+        return {
+            f"couchside {words}": median_seconds(words.split(), repeats, settings)
+            for words in ("--help", "cases", "cases --json")
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=100_000)
+    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--database-url", help="An empty PostgreSQL database, in place of SQLite.")
+    given = parser.parse_args()
+    times = time_commands(given.cases, given.repeats, given.database_url)
+    for command, seconds in times.items():
+        print(f"{seconds:5.2f} s  {command}")
+    print(f"{given.cases:,} cases; the target is {TARGET_SECONDS} s")
+    sys.exit(max(times.values()) > TARGET_SECONDS)
+
+
+if __name__ == "__main__":
+    main()
