@@ -141,3 +141,18 @@ def test_mistakes_outside_the_file_are_named_and_no_password_is_shown(tmp_path, 
     with pytest.raises(InputError, match=r"COUCHSIDE_SHADDOW: .*database_url: ") as caught:
         load_settings()
     assert "secret" not in str(caught.value)
+
+
+def test_a_table_in_a_variable_is_json_and_other_variables_add_to_it(monkeypatch):
+    variables = {
+        "couchside_destinations__tps__senders": "A, B",
+        "COUCHSIDE_DESTINATIONS": '{"tps": {"address": "A@b:1", "senders": ["C"]}}',
+        "COUCHSIDE_DICOM_PORT": "",
+        "COUCHSIDE_SERVICE_HOST": "192.0.2.1",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert load_settings() == Settings(destinations={"tps": {"address": "A@b:1", "senders": ["A", "B"]}})
+    monkeypatch.setenv("COUCHSIDE_ARCHIVE", "{address: 'A@b:1'}")
+    with pytest.raises(InputError, match="COUCHSIDE_ARCHIVE: a table in a variable must be JSON"):
+        load_settings()

@@ -1,13 +1,15 @@
 """Read the settings, and name each mistake by its key."""
 
 import difflib
+import json
 import os
 import tomllib
+from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
-from pydantic_settings import SettingsError
 
 from couchside.errors import InputError
 from couchside.settings.schema import FILE_VARIABLE, PREFIX, Settings
@@ -73,16 +75,30 @@ def _describe(mistake: Any) -> str:
     return ": ".join(filter(None, [".".join(keys), cause.removeprefix("Value error, ")]))
 
 
-def _misspelt_variables() -> list[str]:
-    """Only near misses count, since container platforms make up variables from a service's name."""
-    ours = (name for name in os.environ if name.upper().startswith(PREFIX))
-    keys = {name: name[len(PREFIX) :].lower().split("__")[0] for name in ours}
-    return [
-        f"{name}: there is no such setting (did you mean {near[0]}?)"
-        for name, key in keys.items()
-        if key not in Settings.model_fields
-        and (near := difflib.get_close_matches(key, Settings.model_fields, 1, 0.8))
-    ]
+def _variables(mistakes: list[str]) -> Iterator[dict[str, Any]]:
+    """Yield what each variable sets, a whole table before its keys.
+
+    pydantic-settings would do this too, but its import takes a tenth of `couchside cases`.
+    """
+    for name in sorted((name for name in os.environ if name.upper().startswith(PREFIX)), key=str.upper):
+        keys, value = name[len(PREFIX) :].lower().split("__"), os.environ[name].strip()
+        if not (field := Settings.model_fields.get(keys[0])):
+            # Only near misses count, since container platforms make up variables from a service's name.
+            if near := difflib.get_close_matches(keys[0], Settings.model_fields, 1, 0.8):
+                mistakes.append(f"{name}: there is no such setting (did you mean {near[0]}?)")
+        elif value:
+            try:
+                setting = json.loads(value) if table_of(field.annotation) and value[0] == "{" else value
+            except ValueError:
+                mistakes.append(f"{name}: a table in a variable must be JSON")
+            else:
+                yield reduce(lambda inner, key: {key: inner}, reversed(keys), setting)
+
+
+def _merged(under: Any, over: Any) -> Any:
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return over
+    return under | {key: _merged(under.get(key), value) for key, value in over.items()}
 
 
 def load_settings(config: Path | None = None, **overrides: Any) -> Settings:
@@ -91,15 +107,13 @@ def load_settings(config: Path | None = None, **overrides: Any) -> Settings:
     The file is `config`, or else the one that COUCHSIDE_CONFIG names, or else ./couchside.toml if it exists.
     """
     path = config or os.environ.get(FILE_VARIABLE) or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
-    values: dict[str, Any] = {"_file": _read_file(Path(path)) if path else {}}
-    values |= {key: value for key, value in overrides.items() if value is not None}
-    mistakes = _misspelt_variables()
+    mistakes: list[str] = []
+    given = {key: value for key, value in overrides.items() if value is not None}
+    values = reduce(_merged, [*_variables(mistakes), given], _read_file(Path(path)) if path else {})
     try:
-        settings = Settings(**values)
+        settings = Settings.model_validate(values)
     except ValidationError as error:
         mistakes += map(_describe, error.errors())
-    except SettingsError as error:
-        mistakes.append(f"{error}; a table in a variable is JSON")
     if mistakes:
         raise InputError(f"bad setting: {'; '.join(mistakes)}")
     return settings

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from couchside.settings.values import (
     Absolute,
@@ -32,7 +31,9 @@ PREFIX = "COUCHSIDE_"
 
 
 class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, frozen=True)
+    model_config = ConfigDict(
+        extra="forbid", str_strip_whitespace=True, frozen=True, validate_default=True, defer_build=True
+    )
 
 
 def _load_pair(context: ssl.SSLContext, certificate: Path, key: Path) -> None:
@@ -109,14 +110,8 @@ class Archive(Peer):
     )
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix=PREFIX,
-        env_nested_delimiter="__",
-        env_ignore_empty=True,
-        str_strip_whitespace=True,
-        frozen=True,
-    )
+class Settings(_Table):
+    """The defaults, and what is given here. `load_settings` adds the file and the environment."""
 
     data: Annotated[Path, Absolute] = Field(
         Path("couchside-data"), description="The folder for files, and for the embedded database and queue."
@@ -133,7 +128,7 @@ class Settings(BaseSettings):
         description="The review page's IP address. Beyond loopback it needs [https] or http_proxies.",
     )
     http_port: Port = Field(8080, description="The review page's port.")
-    http_proxies: Annotated[list[Network], NoDecode, BeforeValidator(split_commas)] = Field(
+    http_proxies: Annotated[list[Network], BeforeValidator(split_commas)] = Field(
         [],
         description="The addresses or networks of the proxies that add TLS for us.",
         examples=[["192.0.2.30"]],
@@ -155,7 +150,7 @@ class Settings(BaseSettings):
         120.0, description="The wait before another alert for a case that no one opens."
     )
     allowed_senders: Annotated[
-        list[Annotated[str, AfterValidator(check_sender)]], NoDecode, BeforeValidator(split_commas)
+        list[Annotated[str, AfterValidator(check_sender)]], BeforeValidator(split_commas)
     ] = Field([], description="Who may send, each as AET@IP-ADDRESS.", examples=[["LINAC1@192.0.2.10"]])
     cbct_senders: Titles = Field([], description="AE titles whose every CT is a CBCT.", examples=[["LINAC1"]])
     send_to: AddressText | None = Field(
@@ -204,13 +199,6 @@ class Settings(BaseSettings):
         {}, description="Where results go. Repeat the table, under another name, for each destination."
     )
 
-    @classmethod
-    def settings_customise_sources(cls, settings_cls: Any, *_: Any, **sources: Any) -> tuple[Any, ...]:
-        """`_file` holds the file's values. None there shuts the environment out too."""
-        given = sources["init_settings"]
-        file = given.init_kwargs.pop("_file", {})
-        return (given,) if file is None else (given, sources["env_settings"], lambda: file)
-
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if not ipaddress.ip_address(self.dicom_host).is_loopback and not self.allowed_senders:
@@ -249,8 +237,7 @@ class Settings(BaseSettings):
 
     @classmethod
     def isolated(cls, **values: Any) -> Self:
-        """Ignore the environment, which could point a demo or a benchmark at a clinic's database."""
-        values["_file"] = None
+        """Take the values as a file would give them, and nothing from the environment."""
         return cls(**values)
 
     def to_environment(self) -> dict[str, str]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, DirectoryPath, Field, FilePath
-from pydantic_settings import NoDecode
 
 _AE_TITLE = r"[ -\[\]-~]{1,16}"
 
@@ -68,4 +67,4 @@ AddressText = Annotated[str, AfterValidator(_address)]
 Host = Annotated[str, AfterValidator(lambda host: str(ipaddress.ip_address(host)))]
 Network = Annotated[str, AfterValidator(lambda network: str(ipaddress.ip_network(network)))]
 Url = Annotated[str, Field(pattern=r"^https?://[!-~]+$")]
-Titles = Annotated[list[Annotated[str, AfterValidator(title_alone)]], NoDecode, BeforeValidator(split_commas)]
+Titles = Annotated[list[Annotated[str, AfterValidator(title_alone)]], BeforeValidator(split_commas)]
