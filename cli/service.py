@@ -4,19 +4,19 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 
 from sqlalchemy import select
-from sqlalchemy.exc import OperationalError
 
-from couchside.errors import CouchsideError, InputError, UnavailableError, one_line
+from couchside.errors import CouchsideError, InputError, UnavailableError
 from couchside.logs import configure_logging
 from couchside.settings import Settings
 from db.database import Database
 from db.heartbeats import Service
 from db.installation import require_own_folder
-from db.models import Heartbeat, now
+from db.models import Heartbeat, clock
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 1.0
@@ -28,22 +28,18 @@ def _end_with_supervisor() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
+def _when_told_to_stop(action: Callable[[], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: action())
+
+
 def begin(settings: Settings) -> threading.Event:
     """Make this process a service's, and return the event that SIGINT or SIGTERM sets."""
     os.umask(0o077)
     configure_logging(settings.log_format)
     stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn and Celery set their own
-        signal.signal(number, lambda *_: stop.set())
+    _when_told_to_stop(stop.set)
     return stop
-
-
-def _reach_database(database: Database) -> None:
-    try:
-        database.engine.connect().close()
-    except OperationalError as error:
-        cause = one_line(error.orig or error)
-        raise UnavailableError(f"cannot open the database {database.engine.url}: {cause}") from None
 
 
 def reach_broker(settings: Settings) -> None:
@@ -69,23 +65,21 @@ def _wait_until(reach: Callable[[], None], stop: threading.Event) -> bool:
                 log.warning("%s; waiting for it", cause := str(error))
             stop.wait(_RETRY_SECONDS)
         else:
-            break
-    return not stop.is_set()
+            return True
+    return False
 
 
 def migrate(settings: Settings) -> None:
-    stop, database = begin(settings), Database(settings)
-    if not database.sqlite and not _wait_until(lambda: _reach_database(database), stop):
-        raise CouchsideError("stopped before the database answered")
-    database.migrate()
+    stop = begin(settings)
+    if not _wait_until(Database(settings).migrate, stop):
+        raise UnavailableError("stopped before the database answered")
     log.info("the database is migrated to this release")
 
 
 def _is_ready_for(service: Service, settings: Settings, stop: threading.Event) -> bool:
     database = Database(settings)
-    if not database.sqlite and not _wait_until(lambda: _reach_database(database), stop):
+    if not _wait_until(database.require_tables, stop):
         return False
-    database.require_tables()
     require_own_folder(database)  # a worker with a folder of its own would fail every case that it took
     database.engine.dispose()
     if not os.access(settings.data, os.W_OK):
@@ -97,6 +91,9 @@ def run(service: Service, settings: Settings, supervised: bool) -> None:
     stop = begin(settings)
     if supervised:
         threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    if service not in (Service.LISTENER, Service.RECONCILER):
+        # uvicorn and Celery take the signals over, and would miss one that came before.
+        _when_told_to_stop(sys.exit)
     if not _is_ready_for(service, settings, stop):
         return
     if service is Service.LISTENER:
@@ -125,5 +122,5 @@ def check_health(service: Service, settings: Settings) -> None:
     database.require_tables()
     beating = select(Heartbeat.pid).filter_by(service=service, host=socket.gethostname())
     with database.read() as session:
-        if session.scalar(beating.where(Heartbeat.expires_at > now())) is None:
+        if session.scalar(beating.where(Heartbeat.expires_at > clock())) is None:
             raise CouchsideError(f"no {service} service is ready on this host")

@@ -41,8 +41,8 @@ def running(command, port):
 
 
 @contextmanager
-def redis():
-    port = free_port()
+def redis(port=None):
+    port = port or free_port()
     with running([program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""], port):
         yield f"redis://127.0.0.1:{port}/0"
 
