@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from datetime import datetime
 
 from sqlalchemy import select
 from sqlalchemy.dialects import postgresql, sqlite
@@ -11,6 +12,7 @@ from sqlalchemy.orm import Session
 from couchside.dicom.objects import Header, Identity, Kind
 from db.database import Database
 from db.models import Fetch, Instance, Patient, Refusal, Series, SeriesState, now, search_key
+from db.repairs import retry_what_lacked
 
 log = logging.getLogger(__name__)
 
@@ -52,63 +54,60 @@ def _patient(session: Session, who: Identity, on_sqlite: bool) -> Patient:
     return next(patient for patient in wake(session, who.patient_id) if patient.issuer == who.issuer)
 
 
-def _is_recoded(new: Arrival, old: Arrival) -> bool:
+def _is_recoded(new: Arrival, old: Instance) -> bool:
     """Whether a slice is one that we have, compressed another way, as an archive may hand it back."""
-    return new.coding != old.coding and replace(new.header, content="") == replace(old.header, content="")
+    return new.coding != old.coding and asdict(new.header) | {"content": ""} == old.header | {"content": ""}
+
+
+def _fill(instance: Instance, arrival: Arrival) -> Instance:
+    instance.content, instance.coding, instance.file = arrival.header.content, arrival.coding, arrival.file
+    instance.header = asdict(arrival.header)
+    return instance
+
+
+def _add_to_series(session: Session, patient: Patient, arrival: Arrival, scans: dict[str, Series]) -> Series:
+    header = arrival.header
+    if (series := scans.get(header.series_uid)) is None:
+        series = scans[header.series_uid] = Series(
+            patient=patient,
+            uid=header.series_uid,
+            header=asdict(header),
+            sender=arrival.sender,
+            scanned=arrival.scanned,
+        )
+        session.add(series)
+        session.flush()
+    series.slices += header.frames
+    series.state, series.released = SeriesState.RECEIVING, False
+    return series
 
 
 def record_objects(database: Database, arrivals: Sequence[Arrival], idle_seconds: float) -> None:
-    """Record stored objects of one patient together. A resend changes nothing."""
+    """Record stored objects of one patient together. A resend changes nothing but a damaged copy."""
     with database.write() as session:
         patient = _patient(session, arrivals[0].header.identity, database.sqlite)
-        known = set(session.scalars(select(Instance.content).filter_by(patient_id=patient.id)))
-        scans = {series.uid: series for series in session.scalars(select(Series).filter_by(patient=patient))}
         uids = {arrival.header.series_uid for arrival in arrivals}
-        slices = select(Instance.coding, Instance.header).filter_by(patient_id=patient.id, kind=Kind.CT)
-        others = slices.where(Instance.series_uid.in_(uids))
-        if (
-            len(codings := {arrival.coding for arrival in arrivals}) == 1
-        ):  # nearly always, and then there is none
-            others = others.where(Instance.coding.not_in(codings))
-        earlier = {
-            row.header["sop_uid"]: Arrival(Header.from_json(row.header), "", coding=row.coding)
-            for row in session.execute(others)
-        }
+        scans = {series.uid: series for series in session.scalars(select(Series).filter_by(patient=patient))}
+        held = session.scalars(select(Instance).where(Instance.series_uid.in_(uids))).all()
+        by_content = {each.content: each for each in held if each.patient_id == patient.id}
+        by_uid = {each.header["sop_uid"]: each for each in by_content.values()}
+        sound = set()
         for arrival in arrivals:
-            header, series_id = arrival.header, None
-            if header.content in known or _is_recoded(arrival, earlier.setdefault(header.sop_uid, arrival)):
+            header, namesake = arrival.header, by_uid.get(arrival.header.sop_uid)
+            recoded = namesake if namesake and _is_recoded(arrival, namesake) else None
+            if copy := by_content.get(header.content, recoded):
+                sound.add(copy.file)
+                if copy.file != arrival.file and not database.files.is_sound(copy.file):
+                    _fill(copy, arrival)
                 continue
-            known.add(header.content)
-            values = asdict(header)
+            instance = Instance(patient_id=patient.id, series_uid=header.series_uid, kind=header.kind)
             if header.kind is Kind.CT:
-                if (series := scans.get(header.series_uid)) is None:
-                    series = scans[header.series_uid] = Series(
-                        patient=patient,
-                        uid=header.series_uid,
-                        header=values,
-                        sender=arrival.sender,
-                        scanned=arrival.scanned,
-                    )
-                    session.add(series)
-                    session.flush()
-                series_id, series.slices = series.id, series.slices + header.frames
-                series.state, series.released, series.quiet_at = (
-                    SeriesState.RECEIVING,
-                    False,
-                    now(idle_seconds),
-                )
-            session.add(
-                Instance(
-                    patient_id=patient.id,
-                    series_id=series_id,
-                    series_uid=header.series_uid,
-                    kind=header.kind,
-                    content=header.content,
-                    coding=arrival.coding,
-                    header=values,
-                    file=arrival.file,
-                )
-            )
+                series = _add_to_series(session, patient, arrival, scans)
+                instance.series_id, series.quiet_at = series.id, now(idle_seconds)
+            session.add(_fill(instance, arrival))
+            by_content[header.content] = by_uid[header.sop_uid] = instance
+        if sound:
+            retry_what_lacked(session, patient.dicom_id, sound)
 
 
 def record_end(
@@ -117,7 +116,8 @@ def record_end(
     series_uid: str,
     carried: Collection[str],
     clean: bool,
-    wait_seconds: float,
+    singly: bool,
+    quiet_at: datetime,
 ) -> None:
     """Note the end of a transfer that carried slices of a series, given by their contents.
 
@@ -133,11 +133,8 @@ def record_end(
         for series in session.scalars(unsealed).all():
             newest = select(Instance.content).filter_by(series_id=series.id).order_by(Instance.id.desc())
             if not clean or session.scalar(newest.limit(1)) in carried:
-                series.state, series.released, series.quiet_at = (
-                    SeriesState.RECEIVING,
-                    clean,
-                    now(wait_seconds),
-                )
+                series.state, series.quiet_at = SeriesState.RECEIVING, quiet_at
+                series.released, series.singly = clean, singly
 
 
 def record_fetch(database: Database, series_uid: str, objects: int | None = None) -> None:

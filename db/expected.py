@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
@@ -17,17 +17,26 @@ _CHECK = "volume"
 _SLACK = 0.05  # of the planned volume, so that the noise between two days does not count as growth
 
 
+class Accepted(NamedTuple):
+    volume_change: float
+    case_id: int
+
+
 def can_expect(entry: Mapping[str, Any]) -> bool:
     return _CHECK in entry["failed_checks"]
 
 
-def limit(accepted: ExpectedChange) -> float:
+def limit(accepted: Accepted | ExpectedChange) -> float:
     return round(accepted.volume_change + math.copysign(_SLACK, accepted.volume_change), 3)
 
 
 def standing(session: Session, structure_set_id: int) -> dict[str, ExpectedChange]:
     query = select(ExpectedChange).filter_by(structure_set_id=structure_set_id, withdrawn=False)
     return {each.structure: each for each in session.scalars(query)}
+
+
+def accepted_for(session: Session, structure_set_id: int) -> dict[str, Accepted]:
+    return {n: Accepted(e.volume_change, e.case_id) for n, e in standing(session, structure_set_id).items()}
 
 
 def accept(session: Session, case: Case, name: str, actor: str) -> None:
@@ -57,9 +66,8 @@ def _withdraw(session: Session, accepted: ExpectedChange, actor: str) -> None:
     note(session, "change_withdrawn", actor, accepted.case_id, structure=accepted.structure)
 
 
-def excuse(report: Report, accepted: Mapping[str, ExpectedChange]) -> bool:
-    """Turn each flag for a change that is within what was accepted into a note. Return whether any was."""
-    excused = False
+def excuse(report: Report, accepted: Mapping[str, Accepted]) -> None:
+    """Turn each flag for a change that is within what was accepted into a note."""
     for name, entry in report.structures.items():
         if name not in accepted or _CHECK not in entry.failed_checks:
             continue
@@ -73,5 +81,4 @@ def excuse(report: Report, accepted: Mapping[str, ExpectedChange]) -> bool:
         entry.failed_checks.remove(_CHECK)
         report.reasons.remove(f"{name}: {reason}.")
         entry.notes.append(f"{reason}, in line with {source}")
-        entry.flagged, excused = bool(entry.reasons), True
-    return excused
+        entry.flagged = bool(entry.reasons)

@@ -2,10 +2,27 @@
 
 import hashlib
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
 from couchside.errors import InputError
+
+PART = ".part"
+_RESERVE_BYTES = 500 << 20
+
+
+class DamagedFileError(InputError):
+    """Its text holds the file's name, by which a good copy finds what failed for want of it."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"the stored file {name} is missing or damaged: send it again, or restore a backup")
+
+
+def has_room(root: Path) -> bool:
+    """Whether to take in more. The reserve lets open cases finish, and the database tell of the trouble."""
+    disk = shutil.disk_usage(root)
+    return disk.free >= min(_RESERVE_BYTES, disk.total // 20)
 
 
 def sync(path: Path) -> None:
@@ -41,9 +58,8 @@ class FileStore:
 
     def put(self, folder: str, data: bytes, suffix: str = ".dcm") -> str:
         """Return the file's name within the store, once it would survive a power cut."""
-        name = f"{folder}/{hashlib.sha256(data).hexdigest()}{suffix}"
-        path = self.make_folder(folder).parent / name
-        handle, temporary = tempfile.mkstemp(suffix=".part", dir=path.parent)
+        path = self.make_folder(folder) / f"{hashlib.sha256(data).hexdigest()}{suffix}"
+        handle, temporary = tempfile.mkstemp(suffix=PART, dir=path.parent)
         try:
             with os.fdopen(handle, "wb") as file:
                 file.write(data)
@@ -54,13 +70,20 @@ class FileStore:
             Path(temporary).unlink(missing_ok=True)
             raise
         sync(path.parent)
-        return name
+        return f"{folder}/{path.name}"
 
     def get(self, name: str) -> bytes:
         path = self.root / name
         if not path.exists() or hashlib.sha256(data := path.read_bytes()).hexdigest() != path.stem:
-            raise InputError(f"the stored file {name} is missing or damaged")
+            raise DamagedFileError(name)
         return data
+
+    def is_sound(self, name: str) -> bool:
+        try:
+            self.get(name)
+        except DamagedFileError:
+            return False
+        return True
 
     def remove(self, name: str) -> None:
         (self.root / name).unlink(missing_ok=True)

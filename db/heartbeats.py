@@ -1,19 +1,23 @@
 """Which services are alive."""
 
+import atexit
 import logging
 import os
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from enum import StrEnum
 
 from sqlalchemy import delete, or_, select
 
-from db.database import Database
-from db.models import Heartbeat, now
+from db.database import OUTAGES, Database, outage_cause
+from db.models import Heartbeat, clock
 
 log = logging.getLogger(__name__)
 _BEAT_SECONDS = 3.0
+PAUSE_SECONDS = 1.0
+"""After an error."""
 
 
 class Service(StrEnum):
@@ -24,28 +28,54 @@ class Service(StrEnum):
     WEB = "web"
 
 
-def repeat(action: Callable[[], None], seconds: float, stop: threading.Event) -> None:
+def attempt(action: Callable[[], object]) -> bool:
+    """Return whether an action that can be tried again went well, and log why if not."""
+    try:
+        action()
+    except OUTAGES as error:
+        log.warning("%s; trying again", outage_cause(error))
+    except Exception:
+        log.exception("a step failed, and will be tried again")
+    else:
+        return True
+    return False
+
+
+def repeat(action: Callable[[], object], seconds: float, stop: threading.Event) -> None:
     """Call `action` until stopped. An error, such as a database restart, only delays the next call."""
     while not stop.is_set():
-        try:
-            action()
-        except Exception:
-            log.exception("%s failed, and will be tried again", getattr(action, "__name__", "a step"))
-            stop.wait(2)
-        stop.wait(seconds)
+        stop.wait(seconds if attempt(action) else max(seconds, PAUSE_SECONDS))
 
 
-def announce(database: Database, service: Service) -> None:
-    """Show this process as ready for as long as it lives."""
-    me = {"service": service, "host": socket.gethostname(), "pid": os.getpid()}
+def announce(
+    database: Database, service: Service, lacks: Callable[[], str | None] = lambda: None
+) -> Callable[[], None]:
+    """Show this process as ready until it ends, or calls what is returned.
+
+    `lacks` names what it cannot reach.
+    """
+    host, pid, left = socket.gethostname(), os.getpid(), threading.Event()
 
     def beat() -> None:
         with database.write() as session:
-            mine = (Heartbeat.host == me["host"]) & (Heartbeat.pid == me["pid"])
-            session.execute(delete(Heartbeat).where(or_(mine, Heartbeat.expires_at < now())))
-            session.add(Heartbeat(**me, expires_at=now(5 * _BEAT_SECONDS)))
+            mine = (Heartbeat.host == host) & (Heartbeat.pid == pid)
+            # A host that is cut off may have some of them locked.
+            old = select(Heartbeat.id).where(or_(mine, Heartbeat.expires_at < clock()))
+            session.execute(delete(Heartbeat).where(Heartbeat.id.in_(old.with_for_update(skip_locked=True))))
+            if not left.is_set():
+                until = clock(5 * _BEAT_SECONDS)
+                session.add(Heartbeat(service=service, host=host, pid=pid, lacks=lacks(), expires_at=until))
 
-    threading.Thread(target=repeat, args=(beat, _BEAT_SECONDS, threading.Event()), daemon=True).start()
+    def leave() -> None:
+        left.set()
+        beating.join()
+        with suppress(*OUTAGES):  # then it expires
+            beat()
+
+    beating = threading.Thread(target=repeat, args=(beat, _BEAT_SECONDS, left), daemon=True)
+    beating.start()
+    atexit.register(leave)
+    return leave
 
 
 def forget(database: Database, service: Service) -> None:
@@ -54,7 +84,9 @@ def forget(database: Database, service: Service) -> None:
         session.execute(delete(Heartbeat).filter_by(service=service, host=socket.gethostname()))
 
 
-def missing_services(database: Database) -> list[Service]:
+def missing_services(database: Database) -> list[str]:
+    """Return the services that are not running, and then what those that are cannot reach."""
     with database.read() as session:
-        alive = set(session.scalars(select(Heartbeat.service).where(Heartbeat.expires_at > now())))
-    return [service for service in Service if service not in alive]
+        beats = session.scalars(select(Heartbeat).where(Heartbeat.expires_at > clock())).all()
+    alive = {beat.service for beat in beats}
+    return [*(s for s in Service if s not in alive), *sorted({beat.lacks for beat in beats if beat.lacks})]

@@ -8,12 +8,15 @@ import numpy as np
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from couchside.dicom.inputs import Objects
-from couchside.dicom.objects import Header, Kind, read_object
-from couchside.dicom.series import stack
+from couchside.dicom.framing import parse
+from couchside.dicom.objects import Header, Kind
+from couchside.dicom.series import Objects, stack
 from couchside.errors import IncompleteSeriesError
 from db.database import Database
 from db.models import Instance, Patient, Series
+
+Stored = dict[str, Header]
+"""Objects by their files."""
 
 
 def slice_headers(session: Session, series: Series) -> list[Header]:
@@ -36,26 +39,31 @@ def without_gaps(headers: Sequence[Header]) -> list[int]:
     return list(range(len(headers)))
 
 
-def slice_files(session: Session, series: Series, slices: int) -> list[str]:
-    """Return the files to read of a series as it stood when it had this many slices."""
+def slice_objects(session: Session, series: Series, slices: int) -> Stored:
+    """Return what to read of a series as it stood when it had this many slices."""
     query = select(Instance.file, Instance.header).filter_by(series_id=series.id).order_by(Instance.id)
-    rows = session.execute(query).all()
-    count = sum(total <= slices for total in accumulate(row.header["frames"] for row in rows))
+    rows = [(row.file, Header.from_json(row.header)) for row in session.execute(query)]
+    rows = rows[: sum(total <= slices for total in accumulate(header.frames for _, header in rows))]
     if series.accepted_slices == slices:
-        return [rows[i].file for i in without_gaps([Header.from_json(row.header) for row in rows[:count]])]
-    return [row.file for row in rows[:count]]
+        return dict(rows[i] for i in without_gaps([header for _, header in rows]))
+    return dict(rows)
 
 
-def registration_files(session: Session, cbct: Header) -> list[str]:
-    """Return the registrations that may hold this scan's couch match, oldest first."""
+def slice_files(session: Session, series: Series, slices: int) -> list[str]:
+    return list(slice_objects(session, series, slices))
+
+
+def registrations(session: Session, cbct: Header) -> Stored:
+    """Return those that may hold this scan's couch match, oldest first."""
     query = select(Instance).join(Patient).filter_by(dicom_id=cbct.identity.patient_id)
-    return [
-        instance.file
+    return {
+        instance.file: header
         for instance in session.scalars(query.where(Instance.kind == Kind.REGISTRATION).order_by(Instance.id))
         if not (header := Header.from_json(instance.header)).ours
         and (cbct.frame_uid in header.refers_to or cbct.series_uid in header.series_uids)
-    ]
+    }
 
 
-def read_objects(database: Database, files: list[str]) -> Objects:
-    return [read_object(io.BytesIO(database.files.get(file))) for file in files]
+def read_objects(database: Database, objects: Stored) -> Objects:
+    """A file that has its checksum has the header that it was recorded with."""
+    return [(parse(io.BytesIO(database.files.get(file)))[0], header) for file, header in objects.items()]

@@ -3,32 +3,20 @@
 import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sqlalchemy import inspect, select
-from sqlalchemy.orm import Mapped, Session
+from sqlalchemy.orm import Session
 
 from couchside.errors import InputError
-from db.files import FileStore, sync
-from db.models import Base
+from db.files import PART, FileStore, sync
+from db.models import Installation
 
 if TYPE_CHECKING:
     from db.database import Database
 
 MARK, RESTORING = "installation", "restoring"
-
-
-class Installation(Base):
-    """One row, which a migration adds."""
-
-    __tablename__ = "installation"
-
-    name: Mapped[str]
-    """Random, and new after a restore."""
-    marked: Mapped[bool]
-    """Whether a data folder has been given the name."""
-    restored_series: Mapped[int]
-    """The series up to this number came from a backup."""
 
 
 def was_restored(session: Session, series_id: int) -> bool:
@@ -49,9 +37,11 @@ def _require_mark(own: Installation, files: FileStore) -> None:
         )
 
 
-def write_mark(files: FileStore, name: str) -> None:
-    (files.root / files.put(".", name.encode(), ".mark")).replace(files.root / MARK)
-    sync(files.root)
+def write_whole(path: Path, text: str) -> None:
+    """After a crash, the file is as it was or has all of the text."""
+    (part := path.with_suffix(PART)).write_text(text)
+    sync(part)
+    sync(part.replace(path).parent)
 
 
 def pair(session: Session, files: FileStore) -> None:
@@ -60,7 +50,7 @@ def pair(session: Session, files: FileStore) -> None:
         return
     own = session.scalars(select(Installation)).one()
     if not own.marked and not (files.root / MARK).exists():
-        write_mark(files, own.name)
+        write_whole(files.root / MARK, own.name)
     _require_mark(own, files)
     own.marked = True
 

@@ -7,7 +7,6 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from db.models import (
-    AuditEvent,
     Case,
     CaseState,
     Export,
@@ -17,14 +16,17 @@ from db.models import (
     JobState,
     Plan,
     PlanState,
+    Series,
     ViewState,
-    now,
+    clock,
 )
-from db.transitions import call_for_a_person, move_case, move_export, move_plan
+from db.transitions import call_for_a_person, move_case, move_export, move_plan, raise_alert
 
-MAX_ATTEMPTS = dict.fromkeys(JobKind, 3) | {JobKind.EXPORT: 120}
-_MAX_BACKOFF_SECONDS = 60
-Subject = Plan | Case | Export
+MAX_FAILURES = 3
+MAX_ATTEMPTS = 120
+"""With outages, and any failure of an export, a job is tried for about two hours."""
+_MAX_PAUSE_SECONDS = 60
+Subject = Plan | Series | Case | Export
 _SUBJECTS: dict[JobKind, type[Subject]] = {JobKind.PREPARE: Plan, JobKind.EXPORT: Export}
 _AFTER_RESULT = (JobKind.VIEW, JobKind.COMPARE)
 """These add to a finished case, whatever its state, and never change that."""
@@ -38,77 +40,95 @@ class Lease:
     subject_id: int
 
 
-def _lock_subject(session: Session, lease: Lease) -> Subject:
-    row = session.get_one(
-        _SUBJECTS.get(lease.kind, Case), lease.subject_id, with_for_update={"key_share": True}
-    )
+def _subject(session: Session, job: Job) -> Subject:
+    if job.kind is JobKind.EARLY:  # not locked, since intake locks a series before its job
+        return session.get_one(Series, job.subject_id)
+    row = session.get_one(_SUBJECTS.get(job.kind, Case), job.subject_id, with_for_update={"key_share": True})
     return cast(Subject, row)
 
 
-def _change(session: Session, lease: Lease, **values: object) -> bool:
-    held = update(Job).filter_by(id=lease.job_id, attempt=lease.attempt, state=JobState.RUNNING)
-    return session.scalar(held.values(**values).returning(Job.id)) is not None
+def held(session: Session, lease: Lease, lock: bool = False) -> Job | None:
+    """Return the job, unless it has ended or another attempt has it."""
+    query = select(Job).filter_by(id=lease.job_id, attempt=lease.attempt, state=JobState.RUNNING)
+    return session.scalar(query.with_for_update() if lock else query)
 
 
 def claim(session: Session, job_id: int, lease_seconds: float) -> Lease | None:
     """Start a job, unless it is taken, done, not yet due or no longer wanted."""
     job = session.scalar(
         update(Job)
-        .where(Job.id == job_id, Job.state == JobState.DUE, Job.due_at <= now())
-        .values(state=JobState.RUNNING, attempt=Job.attempt + 1, due_at=now(lease_seconds))
+        .where(Job.id == job_id, Job.state == JobState.DUE, Job.due_at <= clock())
+        .values(state=JobState.RUNNING, attempt=Job.attempt + 1, due_at=clock(lease_seconds))
         .returning(Job)
     )
     if job is None:
         return None
-    lease = Lease(job.id, job.attempt, job.kind, job.subject_id)
-    match _lock_subject(session, lease):
-        case Case() if lease.kind in _AFTER_RESULT:
+    match _subject(session, job):
+        case Case() if job.kind in _AFTER_RESULT:
             pass
         case Case(state=CaseState.QUEUED) as case:
             move_case(session, case, CaseState.RUNNING)
         case Export(state=ExportState.PENDING) as export:
             move_export(session, export, ExportState.SENDING)
-        case Plan(state=PlanState.READY):
+        case Plan(state=PlanState.READY) | Series():
             pass
         case _:
             job.state = JobState.DONE
             return None
-    return lease
+    return Lease(job.id, job.attempt, job.kind, job.subject_id)
 
 
 def renew(session: Session, lease: Lease, lease_seconds: float) -> None:
-    _change(session, lease, due_at=now(lease_seconds))
+    if job := held(session, lease, lock=True):
+        job.due_at = clock(lease_seconds)
 
 
-def finish(session: Session, lease: Lease) -> Subject | None:
-    """End the job, and return its subject, locked, if the result is still wanted from this attempt."""
-    if not _change(session, lease, state=JobState.DONE):
+def wanted(session: Session, lease: Lease) -> Subject | None:
+    """Lock the job and its subject, and return that if a result is still wanted from this attempt."""
+    if (job := held(session, lease, lock=True)) is None:
         return None
-    subject = _lock_subject(session, lease)
-    wanted = subject.state in (PlanState.READY, CaseState.RUNNING, ExportState.SENDING)
-    return subject if wanted or lease.kind in _AFTER_RESULT else None
+    subject = _subject(session, job)
+    waits = subject.state in (PlanState.READY, CaseState.RUNNING, ExportState.SENDING)
+    return subject if waits or job.kind in _AFTER_RESULT else None
 
 
-def fail(session: Session, lease: Lease, cause: str, retry: bool) -> None:
-    """End an attempt. The job runs again after a pause, until its attempts are spent."""
-    subject = finish(session, lease)
-    again = retry and lease.attempt < MAX_ATTEMPTS[lease.kind]
-    if retry and not again:
-        cause = f"{cause}; gave up after {lease.attempt} attempts"
-    if subject is not None and again:
-        job = session.get_one(Job, lease.job_id)
-        pause = min(2 ** (lease.attempt - 1), _MAX_BACKOFF_SECONDS)
-        job.state, job.due_at, job.published_at = JobState.DUE, now(pause), None
+def finish(session: Session, lease: Lease, work_seconds: float | None = None) -> Subject | None:
+    """End the job, and return what `wanted` does."""
+    subject = wanted(session, lease)
+    if job := held(session, lease):
+        job.state, job.ended_at, job.work_seconds = JobState.DONE, clock(), work_seconds
+    return subject
+
+
+def fail(
+    session: Session, lease: Lease, cause: str, retry: bool, outage: bool = False, unsent: bool = False
+) -> None:
+    """End an attempt. With `retry` the job runs again after a pause, until its attempts are spent.
+
+    An `outage` is the fault of a disk or a server, and not of the job. `unsent` says that an export
+    is known not to have arrived.
+    """
+    if (subject := finish(session, lease)) is None:
+        return
+    job = session.get_one(Job, lease.job_id)
+    job.failures += not outage and job.kind is not JobKind.EXPORT
+    again = retry and job.failures < MAX_FAILURES and job.attempt < MAX_ATTEMPTS
+    if again:
+        job.state, job.due_at = JobState.DUE, clock(min(2 ** (job.attempt - 1), _MAX_PAUSE_SECONDS))
+    elif retry:
+        cause = f"{cause}; gave up after {job.attempt} attempts"
     match subject:
-        case Case() if lease.kind in _AFTER_RESULT:
+        case Case() if job.kind in _AFTER_RESULT:
             if not again:
-                _give_up_on(session, subject, lease.kind, cause)
+                _give_up_on(session, subject, job.kind, cause)
         case Case():
             move_case(session, subject, CaseState.QUEUED if again else CaseState.FAILED, [cause])
+            if outage and job.attempt - job.failures == 2:  # one may be no more than a restart
+                raise_alert(session, f"It is held up, and will be tried again: {cause}.", subject.id)
         case Export():
             if not subject.failing:
                 call_for_a_person(session, subject.case)
-            subject.failing = True
+            subject.failing, subject.delivered = True, subject.delivered or not unsent
             move_export(session, subject, ExportState.PENDING if again else ExportState.FAILED, cause)
         case Plan() if not again:
             move_plan(session, subject, PlanState.UNUSABLE, [cause])
@@ -121,50 +141,17 @@ def _give_up_on(session: Session, case: Case, kind: JobKind, cause: str) -> None
     what = (
         "Its view could not be made" if kind is JobKind.VIEW else "The contours that came back were not used"
     )
-    session.add(AuditEvent(event="alert", case_id=case.id, detail={"cause": f"{what}: {cause}."}))
-
-
-def _is_leaving(export: Job) -> bool:
-    """Whether it is in its first attempt, which background work would slow by taking the cores."""
-    return export.attempt == (1 if export.state is JobState.RUNNING else 0)
-
-
-def needing_attention(session: Session, republish_seconds: float) -> list[Job]:
-    """Return the jobs whose lease has ended, or whose message was never sent or may be lost.
-
-    Plans, historic scans and views that no one waits for are worked on one at a time and only while
-    no other case is open, so that no patient waits behind a pile of them. Other views too go
-    one at a time, and give way to a live scan.
-    """
-    unfinished = select(Job).where(Job.state.in_([JobState.DUE, JobState.RUNNING])).order_by(Job.id)
-    found, moment = [], now()
-    open_jobs = list(session.scalars(unfinished))
-    no_view = any(job.kind is JobKind.ADAPT and not job.background for job in open_jobs)
-    busy = any(
-        not job.background and (job.kind is not JobKind.EXPORT or _is_leaving(job)) for job in open_jobs
-    )
-    for job in open_jobs:
-        running, held_back = job.state is JobState.RUNNING, busy and job.background
-        if job.kind is JobKind.VIEW and not job.background:
-            held_back, no_view = no_view, True
-        unsent = job.published_at is None or job.published_at <= now(-republish_seconds)
-        if job.due_at <= moment and (running or (unsent and not held_back)):
-            found.append(job)
-        busy |= job.background
-    return found
+    raise_alert(session, f"{what}: {cause}.", case.id)
 
 
 def expire(session: Session, job_id: int) -> None:
-    """Take a job from a worker whose lease has ended."""
-    job = session.get_one(Job, job_id, with_for_update=True)
-    if job.state is JobState.RUNNING and job.due_at <= now():
+    """Take a job from a worker whose lease has ended. It has waited enough, and keeps its place in line."""
+    ended = select(Job).where(Job.id == job_id, Job.state == JobState.RUNNING, Job.due_at <= clock())
+    if job := session.scalar(ended.with_for_update(skip_locked=True)):
         fail(
             session,
             Lease(job.id, job.attempt, job.kind, job.subject_id),
             "its worker stopped answering",
-            retry=True,
+            True,
         )
-
-
-def mark_published(session: Session, job: Job) -> None:
-    session.execute(update(Job).filter_by(id=job.id, attempt=job.attempt).values(published_at=now()))
+        job.due_at = job.queued_at

@@ -5,12 +5,33 @@ from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, Enum, ForeignKey, Index, MetaData, Text, UniqueConstraint
+from sqlalchemy import JSON, DateTime, Enum, ForeignKey, Index, MetaData, Text, UniqueConstraint
+from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 
 
 def now(plus_seconds: float = 0) -> datetime:
     return datetime.now(UTC).replace(tzinfo=None) + timedelta(seconds=plus_seconds)
+
+
+class clock(FunctionElement[datetime]):
+    """`now`, in SQL. Leases and heartbeats use the database's time, since hosts' clocks can differ."""
+
+    type = DateTime()
+    inherit_cache = True
+
+    def __init__(self, plus_seconds: float = 0) -> None:
+        super().__init__(float(plus_seconds))
+
+
+@compiles(clock)
+def _clock_in_sql(element: clock, compiler: SQLCompiler, **options: Any) -> str:
+    seconds = compiler.process(element.clauses, **options)
+    if compiler.dialect.name == "sqlite":
+        return f"strftime('%Y-%m-%d %H:%M:%f000', 'now', {seconds} || ' seconds')"
+    return f"(timezone('UTC', statement_timestamp()) + make_interval(secs => {seconds}))"
 
 
 def search_key(text: str) -> str:
@@ -65,6 +86,8 @@ class ExportState(StrEnum):
 
 class JobKind(StrEnum):
     PREPARE = "prepare"
+    EARLY = "early"
+    """Adapting a series during its settle time. It turns into the `ADAPT` of the sealed case."""
     ADAPT = "adapt"
     VIEW = "view"
     COMPARE = "compare"
@@ -155,6 +178,8 @@ class Series(Base):
     """A summary of the evidence when it was last judged."""
     released: Mapped[bool] = mapped_column(default=False)
     """Whether the association that brought the last slice has ended cleanly."""
+    singly: Mapped[bool] = mapped_column(default=False)
+    """Whether that association brought no other slice, so that more are likely to follow."""
     quiet_at: Mapped[datetime] = mapped_column(default=now)
     """When to stop waiting for more slices."""
 
@@ -391,7 +416,7 @@ class Export(Base):
     failing: Mapped[bool] = mapped_column(default=False)
     """Whether its last attempt failed."""
     delivered: Mapped[bool] = mapped_column(default=False)
-    """Whether it was ever sent, whatever became of a resend."""
+    """Whether it was, or may have been, taken at any attempt."""
     state: Mapped[ExportState] = mapped_column(default=ExportState.PENDING)
     remark: Mapped[str | None]
     """The last error, the destination's warning, or why it is not sent."""
@@ -400,19 +425,27 @@ class Export(Base):
 
 
 class Job(Base):
-    """Work on the plan, case or export that `subject_id` names. A message holds only its id."""
+    """Work on the plan, series, case or export that `subject_id` names. Its times are by `clock`."""
 
     __tablename__ = "jobs"
+    __table_args__ = (Index("ix_jobs_line", "state", "kind", "background", "due_at"),)
 
     kind: Mapped[JobKind]
     subject_id: Mapped[int]
+    plan_id: Mapped[int | None]
+    """The plan that an early start expects its case to get."""
     background: Mapped[bool] = mapped_column(default=False)
     """Whether it gives way to cases that a patient may be waiting for."""
-    state: Mapped[JobState] = mapped_column(default=JobState.DUE, index=True)
+    state: Mapped[JobState] = mapped_column(default=JobState.DUE)
     attempt: Mapped[int] = mapped_column(default=0)
-    due_at: Mapped[datetime] = mapped_column(default=now)
+    failures: Mapped[int] = mapped_column(default=0)
+    """The attempts that failed, other than by an outage."""
+    due_at: Mapped[datetime] = mapped_column(default=clock())
     """When it may start or, while it runs, when its lease ends."""
-    published_at: Mapped[datetime | None]
+    queued_at: Mapped[datetime] = mapped_column(default=clock())
+    ended_at: Mapped[datetime | None]
+    work_seconds: Mapped[float | None]
+    """How long the last attempt at an adaptation or an export spent on that itself."""
 
 
 class AuditEvent(Base):
@@ -459,6 +492,19 @@ class LoginAttempt(Base):
     at: Mapped[datetime] = mapped_column(default=now)
 
 
+class Installation(Base):
+    """One row, which a migration adds."""
+
+    __tablename__ = "installation"
+
+    name: Mapped[str]
+    """Random, and new after a restore."""
+    marked: Mapped[bool]
+    """Whether a data folder has been given the name."""
+    restored_series: Mapped[int]
+    """The series up to this number came from a backup."""
+
+
 class Heartbeat(Base):
     """A running service."""
 
@@ -467,4 +513,6 @@ class Heartbeat(Base):
     service: Mapped[str]
     host: Mapped[str]
     pid: Mapped[int]
+    lacks: Mapped[str | None]
+    """What it needs and cannot reach."""
     expires_at: Mapped[datetime]

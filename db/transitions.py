@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from couchside.report import Report
 from couchside.settings import Settings
+from db import early
 from db.models import (
     Alert,
     AuditEvent,
@@ -19,6 +20,7 @@ from db.models import (
     ExportState,
     Job,
     JobKind,
+    JobState,
     Plan,
     PlanState,
     Result,
@@ -57,6 +59,11 @@ def call_for_a_person(session: Session, case: Case) -> None:
         session.add(Alert(case_id=case.id, due_at=now(_GRACE_SECONDS * (case.state in HELD))))
 
 
+def raise_alert(session: Session, cause: str, case_id: int | None = None) -> None:
+    """List something among the problems."""
+    session.add(AuditEvent(event="alert", case_id=case_id, detail={"cause": cause}))
+
+
 def move_case(session: Session, case: Case, state: CaseState, reasons: Sequence[str] = ()) -> None:
     """Change a locked case's state. Any case can be superseded; other moves follow `_NEXT`."""
     if (case.state, case.reasons) == (state, list(reasons)):
@@ -69,7 +76,7 @@ def move_case(session: Session, case: Case, state: CaseState, reasons: Sequence[
     if is_news and state in NEEDS_PERSON:
         call_for_a_person(session, case)
     session.add(AuditEvent(event=f"case_{state}", case_id=case.id, detail={"reasons": case.reasons}))
-    log.info("case %d: %s", case.id, state)
+    log.info("case %d: %s", case.id, state, extra={"case": case.id})
 
 
 def open_case(session: Session, series: Series) -> Case:
@@ -90,7 +97,11 @@ def mark_planless(session: Session, case: Case, planless: bool) -> None:
 def queue_case(session: Session, case: Case, plan: Plan, historic: bool) -> None:
     case.plan, case.historic, case.matched_at = plan, historic, now()
     move_case(session, case, CaseState.QUEUED)
-    session.add(Job(kind=JobKind.ADAPT, subject_id=case.id, background=historic))
+    job = early.job_of(session, case.series) or Job()
+    job.kind, job.subject_id, job.background = JobKind.ADAPT, case.id, historic
+    session.add(job)
+    if job.state is JobState.RUNNING:
+        move_case(session, case, CaseState.RUNNING)
 
 
 def finish_case(session: Session, case: Case, report: Report, settings: Settings) -> None:
@@ -130,7 +141,7 @@ def create_exports(session: Session, case: Case, settings: Settings) -> None:
         if destination.shadow:
             move_export(session, export, ExportState.SHADOW, SHADOW_REMARK)
         elif case.historic:
-            why = "the scan was imported or pulled, and is not from the last hours; resend it to send it"
+            why = "the scan is an old one that was imported, pulled or restored; resend it to send it"
             move_export(session, export, ExportState.HELD, why)
         else:
             start_export(session, export)
@@ -139,7 +150,7 @@ def create_exports(session: Session, case: Case, settings: Settings) -> None:
 def start_export(session: Session, export: Export) -> None:
     export.failing = False
     move_export(session, export, ExportState.PENDING)
-    session.add(Job(kind=JobKind.EXPORT, subject_id=export.id))
+    session.add(Job(kind=JobKind.EXPORT, subject_id=export.id, background=export.case.historic))
 
 
 def supersede_case(session: Session, case: Case, cause: str) -> None:
@@ -161,8 +172,8 @@ def withdraw_exports(session: Session, case: Case, cause: str | None) -> None:
     exports = lock_exports(session, case)
     if cause and (reached := sorted({export.address for export in exports if may_have_left(export)})):
         alert = f"{cause} The earlier contours went to {', '.join(reached)}: do not use them."
-        session.add(AuditEvent(event="alert", case_id=case.id, detail={"cause": alert}))
-        log.warning("case %d: %s after it was sent", case.id, case.state)
+        raise_alert(session, alert, case.id)
+        log.warning("case %d: %s after it was sent", case.id, case.state, extra={"case": case.id})
     for export in exports:
         export.delivered = may_have_left(export)
         if export.state not in (ExportState.SENT, ExportState.CANCELLED):
@@ -175,7 +186,8 @@ def move_export(session: Session, export: Export, state: ExportState, remark: st
     export.failing &= state in (ExportState.PENDING, ExportState.SENDING, ExportState.FAILED)
     detail = {"destination": export.address, "remark": remark, "file": export.file}
     session.add(AuditEvent(event=f"export_{state}", case_id=export.case_id, detail=detail))
-    log.info("case %d: export %s%s", export.case_id, state, f" ({remark})" if remark else "")
+    why = f" ({remark})" if remark else ""
+    log.info("case %d: export %s%s", export.case_id, state, why, extra={"case": export.case_id})
 
 
 def move_plan(session: Session, plan: Plan, state: PlanState, reasons: Sequence[str] = ()) -> None:

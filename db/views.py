@@ -7,9 +7,10 @@ from sqlalchemy.orm import Session
 
 from couchside.dicom.own_sets import roi_names
 from db.files import FileStore
-from db.models import Case, Job, JobKind, JobState, ViewState
+from db.models import Case, Job, JobKind, JobState, ViewState, clock
 
 ALTERNATIVES = ("deform", "rigid")
+_EXPORT_FIRST_SECONDS = 1  # on one machine, a view would take the cores from the export
 
 
 class StoredView(NamedTuple):
@@ -17,18 +18,18 @@ class StoredView(NamedTuple):
     alternatives: dict[str, list[str]]
 
 
-def queue_view(session: Session, case: Case, urgent: bool) -> None:
+def queue_view(session: Session, case: Case, urgent: bool, motion_file: str | None = None) -> None:
     assert case.result
-    case.result.view = ViewState.PENDING
-    session.add(Job(kind=JobKind.VIEW, subject_id=case.id, background=not urgent))
+    case.result.view, case.result.motion_file = ViewState.PENDING, motion_file or case.result.motion_file
+    due_at = clock(0 if urgent or case.historic else _EXPORT_FIRST_SECONDS)
+    session.add(Job(kind=JobKind.VIEW, subject_id=case.id, background=not urgent, due_at=due_at))
 
 
 def hurry_view(session: Session, case_id: int) -> None:
     """Someone is waiting for it."""
-    due = select(Job.id).filter_by(state=JobState.DUE, kind=JobKind.VIEW, subject_id=case_id)
-    session.execute(
-        update(Job).where(Job.id.in_(due.with_for_update(skip_locked=True))).values(background=False)
-    )
+    due = select(Job.id).filter_by(state=JobState.DUE, kind=JobKind.VIEW, background=True, subject_id=case_id)
+    unlocked = Job.id.in_(due.with_for_update(skip_locked=True))
+    session.execute(update(Job).where(unlocked).values(background=False, due_at=clock()))
 
 
 def store_view(files: FileStore, folder: str, parts: dict[str, bytes]) -> StoredView:

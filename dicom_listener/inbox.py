@@ -4,6 +4,7 @@ A sender waits for each answer, so all that we do before it is one sync of a fil
 Objects are then filed and recorded in batches, and a listener that starts files what a crash left.
 """
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -17,13 +18,11 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from sqlalchemy.exc import OperationalError
-
 from couchside.dicom.objects import MAX_OBJECT_BYTES
 from couchside.errors import InputError
 from db.arrivals import Arrival, record_objects, record_refusal
-from db.database import Database
-from db.files import patient_folder, sync
+from db.database import OUTAGES, Database
+from db.files import has_room, patient_folder, sync
 
 _PAUSE_SECONDS, _BATCH_SECONDS = 0.15, 2.0
 _parsers = ThreadPoolExecutor(256, "parser")  # threads start only as they are needed
@@ -74,9 +73,13 @@ class Inbox:
         self._entries: list[_Entry] = []
         self._notes: list[Callable[[], None]] = []
         self._filing = threading.Lock()
+        self.news = threading.Event()
+        """Set by each note, such as that a transfer has ended."""
 
     def write(self, chunks: Iterable[bytes], sender: str) -> Spooled:
         """Write an object as it arrives. It is safe only after `sync`."""
+        if not has_room(self.folder):
+            raise OSError(errno.ENOSPC, "the disk is nearly full")
         path, digest, size = self.folder / f"{next(self._numbers):012}", hashlib.sha256(), 0
         try:
             with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -107,6 +110,7 @@ class Inbox:
     def note(self, record: Callable[[], None]) -> None:
         """Have something recorded after the objects that are here now."""
         self._notes.append(record)
+        self.news.set()
 
     def refuse(self, file: Spooled, cause: str, series_uid: str = "", sop_uid: str = "") -> None:
         """Keep an object's bytes apart, and make the refusal visible."""
@@ -142,7 +146,7 @@ class Inbox:
         arrivals = [replace(entry.arrival, file=names[entry.file.checksum]) for entry in entries]
         try:
             record_objects(self.database, arrivals, self._idle_seconds)
-        except (OSError, OperationalError):
+        except OUTAGES:
             raise
         except Exception as error:  # an object that can never be recorded must not hold up the rest
             if len(entries) > 1:

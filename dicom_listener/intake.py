@@ -5,6 +5,7 @@ restart loses nothing.
 """
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 
@@ -15,13 +16,12 @@ from couchside.dicom.inputs import belongs_to, plan_reasons
 from couchside.dicom.objects import Header, Kind
 from couchside.errors import InputError
 from couchside.settings import Settings
-from db import corrections, same_day, transitions
+from db import corrections, early, installation, same_day, transitions
 from db.arrivals import lock_patients
 from db.choices import choices
-from db.database import Database
+from db.database import OUTAGES, Database
 from db.inputs import slice_headers
 from db.models import (
-    AuditEvent,
     Case,
     CaseState,
     Fetch,
@@ -44,24 +44,26 @@ _SAME_EXPORT_SECONDS = 600  # a second plan within this time was there all along
 _FRESH = timedelta(hours=12)
 
 
-def due_patients(database: Database) -> dict[int, str]:
+def due_patients(database: Database, limit: int | None = None) -> dict[int, str]:
+    """The latest come first, so that a scan that is sent does not wait for a whole import."""
+    due = select(Patient.id, Patient.dicom_id).where(Patient.due_at <= now()).order_by(Patient.due_at.desc())
     with database.read() as session:
-        return dict(
-            session.execute(select(Patient.id, Patient.dicom_id).where(Patient.due_at <= now())).all()
-        )
+        return dict(session.execute(due.limit(limit)).all())
 
 
-def look_at_due_patients(database: Database, settings: Settings) -> None:
-    for key, dicom_id in due_patients(database).items():
+def look_at_due_patients(database: Database, settings: Settings, limit: int | None = None) -> None:
+    for key, dicom_id in reversed(due_patients(database, limit).items()):
         try:
             with database.write() as session:
                 _Look(session, settings, lock_patients(session, dicom_id), key).run()
+        except OUTAGES:
+            raise
         except Exception as error:  # one patient's trouble must not hold up the next
             log.exception("intake failed for patient row %d", key)
             with database.write() as session:
                 session.execute(update(Patient).filter_by(id=key).values(due_at=now(_RETRY_SECONDS)))
                 cause = f"Patient row {key} could not be sorted ({type(error).__name__})."
-                session.add(AuditEvent(event="alert", detail={"cause": cause}))
+                transitions.raise_alert(session, cause)
 
 
 def look_again_at_unclaimed(database: Database) -> None:
@@ -110,6 +112,7 @@ class _Look:
         self.refusals = session.scalars(select(Refusal).where(Refusal.series_uid.in_(uids))).all()
 
     def run(self) -> None:
+        settling = []
         for series, header in self.series.items():
             if (
                 header.suggests_cbct
@@ -122,7 +125,8 @@ class _Look:
                 {refusal.sop_uid for refusal in self.refusals if refusal.series_uid == series.uid},
                 self.fetches.get(series.uid),
             )
-            judge(self.session, series, evidence, self.settings)
+            if judge(self.session, series, evidence, self.settings):
+                settling.append(series)
         plans = {
             number: plan
             for number, header in self.sets.items()
@@ -138,14 +142,19 @@ class _Look:
         planned = bool(plans) or any(
             h.kind is Kind.TREATMENT_PLAN and not h.verification for h in self.objects.values()
         )
+        scans = [s for s in self.series if s.patient_id == self.patient.id and s.role is SeriesRole.CBCT]
+        current = select(Case).where(Case.patient_id == self.patient.id, Case.state != CaseState.SUPERSEDED)
+        earlier = {c.series_id: c for c in self.session.scalars(current.with_for_update(key_share=True))}
         cases = []
-        for series in self.series:
-            own = series.patient_id == self.patient.id and series.role is SeriesRole.CBCT
-            if own and (case := self._update_case(series, plans, known)):
+        for series in scans:
+            if case := self._update_case(series, earlier.get(series.id), plans, known):
                 cases.append(case)
                 transitions.mark_planless(self.session, case, not planned and case.plan is None)
                 corrections.notice_returned(self.session, case, self.sets)
         same_day.mark_stale(cases)
+        early.expect(
+            self.session, {s: self._likely_plan(s, plans, known) if s in settling else None for s in scans}
+        )
         waits = [max(s.quiet_at, now(0.1)) for s in self.series if s.state is SeriesState.RECEIVING]
         self.patient.due_at = min(waits, default=None)
 
@@ -189,10 +198,10 @@ class _Look:
             transitions.move_plan(session, plan, PlanState.UNUSABLE, [str(error)])
         return plan
 
-    def _update_case(self, series: Series, plans: dict[int, Plan], known: Known) -> Case | None:
+    def _update_case(
+        self, series: Series, case: Case | None, plans: dict[int, Plan], known: Known
+    ) -> Case | None:
         session = self.session
-        current = select(Case).where(Case.series_id == series.id, Case.state != CaseState.SUPERSEDED)
-        case = session.scalar(current.with_for_update(key_share=True))
         if case and case.state not in transitions.HELD and (cause := self._outdated(case, known)):
             transitions.supersede_case(session, case, cause)
             case = None
@@ -212,15 +221,28 @@ class _Look:
             transitions.move_case(session, case, state, [f"The CBCT cannot be used: {why}."])
             return
         try:
-            number = choose_plan(self.series[series], known)
-            plan, label = plans[number], self.sets[number].label
-            if plan.state is not PlanState.READY:
-                raise InputError(f"The plan {label!r} is not ready: {'; '.join(plan.reasons)}.")
+            plan = self._ready_plan(series, plans, known)
         except InputError as error:
             transitions.move_case(session, case, CaseState.WAITING_FOR_PLAN, [str(error)])
         else:
-            historic = series.uid in self.fetches and not _is_fresh(series.scanned)
-            transitions.queue_case(session, case, plan, historic)
+            transitions.queue_case(session, case, plan, self._is_historic(series))
+
+    def _is_historic(self, series: Series) -> bool:
+        old = series.uid in self.fetches and not _is_fresh(series.scanned)
+        return old or installation.was_restored(self.session, series.id)
+
+    def _ready_plan(self, series: Series, plans: dict[int, Plan], known: Known) -> Plan:
+        number = choose_plan(self.series[series], known)
+        plan, label = plans[number], self.sets[number].label
+        if plan.state is not PlanState.READY:
+            raise InputError(f"The plan {label!r} is not ready: {'; '.join(plan.reasons)}.")
+        return plan
+
+    def _likely_plan(self, series: Series, plans: dict[int, Plan], known: Known) -> Plan | None:
+        """Return the plan to start on while a live scan settles."""
+        with suppress(InputError):
+            return None if self._is_historic(series) else self._ready_plan(series, plans, known)
+        return None
 
     def _outdated(self, case: Case, known: Known) -> str | None:
         if case.slices != case.series.slices:

@@ -32,29 +32,30 @@ class Evidence:
     """How many objects an archive said that it has."""
 
 
-def judge(session: Session, series: Series, evidence: Evidence, settings: Settings) -> None:
-    """Move a series on as far as the evidence allows."""
-    quiet = series.quiet_at <= now()
+def judge(session: Session, series: Series, evidence: Evidence, settings: Settings) -> bool:
+    """Move a series on as far as the evidence allows. Return whether it lacks only its settle time."""
     receiving = series.state is SeriesState.RECEIVING
+    waiting = receiving and now() < series.quiet_at
+    settling = waiting and series.released and not series.singly
     counts = len(evidence.lists), len(evidence.refused), evidence.in_archive, series.accepted_slices
     summary = f"{series.role} {counts}"
     # While an archive's count is not met, an object that is no slice, such as a localizer, may meet it.
     changed = series.judged_on != summary or (evidence.in_archive and series.state is SeriesState.INCOMPLETE)
-    if not ((quiet or evidence.lists) if receiving else changed):
-        return
+    if not ((not waiting or settling or evidence.lists) if receiving else changed):
+        return False
     headers = slice_headers(session, series)
     held = {header.sop_uid for header in headers}
     # Some sets list only the slices that they draw on, which proves nothing.
     proven = any(set(each.slice_uids) == held for each in evidence.lists)
-    if receiving and not quiet and not proven:
-        return
+    if waiting and not settling and not proven:
+        return False
     state, reason = SeriesState.SEALED, None
     try:
         stack(headers)
         _require_every_slice(session, series, headers, evidence, proven)
     except IncompleteSeriesError as error:
-        if receiving and not quiet:
-            return
+        if waiting:
+            return False
         state, reason = SeriesState.INCOMPLETE, str(error)
         if series.accepted_slices == series.slices:
             what = "CBCT" if series.role is SeriesRole.CBCT else "planning CT"
@@ -63,9 +64,12 @@ def judge(session: Session, series: Series, evidence: Evidence, settings: Settin
         state, reason = SeriesState.UNUSABLE, str(error)
     if reason is None and not proven and (usual := _usual_if_short(session, series)):
         if now() < series.quiet_at + timedelta(seconds=_SHORT_WAIT * settings.settle_seconds) and receiving:
-            return
+            return False
         reason = f"The CBCT has {series.slices} slices, and this scanner usually sends {usual}."
+    if waiting and not proven:
+        return reason is None
     series.state, series.reason, series.judged_on = state, reason, summary
+    return False
 
 
 def _require_every_slice(

@@ -6,6 +6,7 @@ import socket
 import socketserver
 import ssl
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,7 +22,7 @@ from couchside.errors import InputError
 from couchside.settings import Settings
 from db.arrivals import record_refusal
 from db.database import Database
-from db.heartbeats import Service, announce, repeat
+from db.heartbeats import PAUSE_SECONDS, Service, announce, attempt
 from dicom_listener import wire
 from dicom_listener.contexts import USED_CLASSES, VERIFICATION, answer
 from dicom_listener.inbox import Inbox
@@ -34,6 +35,9 @@ MAX_ASSOCIATIONS = 64  # from one address; strangers count as one
 UNKNOWN_OPERATION = 0x0211
 _GREETING_SECONDS = 10  # for the TLS handshake, and again for the association request
 _SILENCE_SECONDS = 300
+_DRAIN_SECONDS, _DRAIN_IDLE_SECONDS = 25, 10
+_POLL_SECONDS = 0.03
+_PATIENTS_AT_ONCE = 10
 
 
 class Listener(socketserver.ThreadingTCPServer):
@@ -45,7 +49,7 @@ class Listener(socketserver.ThreadingTCPServer):
     def __init__(self, settings: Settings, database: Database) -> None:
         self.settings, self.database = settings, database
         self.connections: Counter[str] = Counter()
-        self._counting = threading.Lock()
+        self._counting, self._heard_at = threading.Lock(), 0.0
         self._tls = settings.tls.context(server=True) if settings.tls and settings.tls.incoming else None
         self.address_family = socket.AF_INET6 if ":" in settings.dicom_host else socket.AF_INET
         try:
@@ -61,8 +65,14 @@ class Listener(socketserver.ThreadingTCPServer):
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Take no new association, and let a scan in transit arrive."""
         self.shutdown()
         self.server_close()
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while self.connections.total() and time.monotonic() < min(
+            deadline, self._heard_at + _DRAIN_IDLE_SECONDS
+        ):
+            time.sleep(_POLL_SECONDS)
         self.inbox.close()
 
     def finish_request(self, request: Any, client_address: Any) -> None:
@@ -133,10 +143,11 @@ class Listener(socketserver.ThreadingTCPServer):
         self._serve(link, accepted, Transfer(self.inbox, request.calling_ae_title))
 
     def _serve(self, link: wire.Link, accepted: dict[int, tuple[str, str]], transfer: Transfer) -> None:
-        clean = False
+        clean, self._heard_at = False, time.monotonic()
         try:
             while command := link.read_command():
                 self._carry_out(link, command, accepted.get(command.context), transfer)
+                self._heard_at = time.monotonic()
             clean = True
         except wire.PeerGoneError:
             raise
@@ -177,10 +188,15 @@ def listen(settings: Settings, stop: threading.Event) -> None:
 
         def intake() -> None:
             # No series may be judged whole while a slice of it waits in the inbox.
-            if listener.inbox.is_ripe() or due_patients(database):
+            if listener.inbox.is_ripe() or due_patients(database, 1):
                 listener.inbox.file_away()
-                look_at_due_patients(database, settings)
+                look_at_due_patients(database, settings, _PATIENTS_AT_ONCE)
 
         look_again_at_unclaimed(database)
-        announce(database, Service.LISTENER)
-        repeat(intake, 0.05, stop)
+        leave = announce(database, Service.LISTENER)
+        while not stop.is_set():
+            listener.inbox.news.clear()
+            if not attempt(intake):
+                stop.wait(PAUSE_SECONDS)
+            listener.inbox.news.wait(_POLL_SECONDS)
+        leave()

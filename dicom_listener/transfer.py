@@ -3,9 +3,10 @@
 import io
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from pydicom import uid
@@ -17,6 +18,7 @@ from couchside.dicom.objects import Header, Kind, read_object
 from couchside.dicom.write_structures import scan_time
 from couchside.errors import InputError
 from db.arrivals import Arrival, record_end, record_refusal
+from db.models import now
 from dicom_listener.inbox import Inbox, Spooled, TooLargeError
 
 SUCCESS, OUT_OF_RESOURCES, CLASS_MISMATCH, CANNOT_UNDERSTAND = 0x0000, 0xA700, 0xA900, 0xC000
@@ -92,16 +94,12 @@ class Transfer:
 
         `sop_class` is what the sender announced. A refusal can leave chunks unread.
         """
-        head = bytearray()
-
-        def watched() -> Iterator[bytes]:
-            for chunk in chunks:
-                head.extend(chunk[: _HEAD_BYTES - len(head)])
-                yield chunk
-
-        file = None
+        head, rest, file = bytearray(), iter(chunks), None
         try:
-            file = self.inbox.write(watched(), self.sender)
+            # The start comes first, so that a refusal can name its series even if nothing can be written.
+            while len(head) < _HEAD_BYTES and (chunk := next(rest, None)) is not None:
+                head += chunk
+            file = self.inbox.write(chain([bytes(head)], rest), self.sender)
             arrival = self.inbox.sync(file, partial(_examine, file, sop_class))
         except TooLargeError as error:
             outcome = Outcome(OUT_OF_RESOURCES, str(error))
@@ -129,7 +127,7 @@ class Transfer:
 
     def _refuse(self, cause: str, head: bytes, announced: str, file: Spooled | None) -> None:
         # A refused slice may be the last of its series, which would leave no gap to show it.
-        sop_class, series_uid, sop_uid = salvage_uids(head)
+        sop_class, series_uid, sop_uid = salvage_uids(head[:_HEAD_BYTES])
         may_be_a_slice = (announced or sop_class) in ("", *CT_CLASSES)
         uids = (series_uid, sop_uid) if may_be_a_slice and series_uid and sop_uid else ("", "")
         self._lost_something |= may_be_a_slice and not any(uids)
@@ -145,6 +143,9 @@ class Transfer:
         """Leave word of how the transfer ended, for the inbox to record."""
         clean = clean and not self._lost_something
         for key, contents in self._carried.items():
-            wait = settle_seconds * (_ONE_BY_ONE if self._frames[key] == 1 else 1)
-            self.inbox.note(partial(record_end, self.inbox.database, *key, contents, clean, wait))
+            singly = self._frames[key] == 1
+            wait = settle_seconds * (_ONE_BY_ONE if singly else 1)
+            self.inbox.note(
+                partial(record_end, self.inbox.database, *key, contents, clean, singly, now(wait))
+            )
         self._carried.clear()

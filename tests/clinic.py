@@ -14,7 +14,8 @@ from couchside.report import RegistrationReport, Report
 from couchside.settings import Settings
 from couchside.simulation.course import structure_file
 from couchside.structures import Structure
-from db import jobs, queue
+from db import jobs, queue, schedule
+from db.heartbeats import Service
 from db.models import Case, Job, Patient, now
 from db.transitions import finish_case
 from dicom_listener.intake import look_at_due_patients
@@ -31,6 +32,10 @@ CLASSES = [
     uid.SpatialRegistrationStorage,
     uid.RTDoseStorage,
 ]
+
+
+def made_up_report(reasons=()):
+    return Report(RegistrationReport("rigid", [], 0, 1, 1, 1), {}, list(reasons), {}, "", "cpu")
 
 
 class Clinic:
@@ -66,11 +71,11 @@ class Clinic:
             self.settle()
         return statuses
 
-    def bring(self, files, settle=True, sender="SCANNER", abort=False):
-        """Like `send`, without the socket."""
+    def bring(self, files, settle=True, sender="SCANNER", abort=False, wait=0):
+        """Like `send`, without the socket. `wait` is the settle time."""
         transfer = Transfer(self.server.inbox, sender)
         statuses = [transfer.store([data]).status for data in files]
-        transfer.end(not abort, 0)
+        transfer.end(not abort, wait)
         self.server.inbox.file_away()
         if settle:
             self.settle()
@@ -80,17 +85,30 @@ class Clinic:
         with self.database.read() as session:
             return list(session.scalars(select(Job.id).filter_by(kind=kind, state="due").order_by(Job.id)))
 
+    def next_job(self, service=Service.COMPUTE):
+        """(kind, subject) of what a free worker would take."""
+        if job_id := schedule.next_job(self.database, service):
+            with self.database.read() as session:
+                return tuple(session.execute(select(Job.kind, Job.subject_id).filter_by(id=job_id)).one())
+        return None
+
+    def let_time_pass(self):
+        """End every pause and every lease."""
+        with self.database.write() as session:
+            session.execute(update(Job).where(Job.due_at > now(-1)).values(due_at=now(-1)))
+
     def work(self, kind):
+        with self.database.write() as session:
+            session.execute(update(Job).filter_by(kind="view", state="due").values(due_at=Job.queued_at))
         for job_id in self.due_jobs(kind):
             perform(self.settings, self.database, job_id)
 
     def finish(self, rtstruct=None, reasons=(), lease=None):
         """Give the newest queued case a made-up result, and return whether that was wanted."""
-        report = Report(RegistrationReport("rigid", [], 0, 1, 1, 1), {}, list(reasons), {}, "", "cpu")
         with self.database.write() as session:
             if case := jobs.finish(session, lease or jobs.claim(session, self.due_jobs("adapt")[-1], 60)):
                 case.rtstruct_file = self.database.files.put("results", rtstruct or tiny_plan()[-1])
-                finish_case(session, case, report, self.settings)
+                finish_case(session, case, made_up_report(reasons), self.settings)
             return case is not None
 
     def configure(self, **changes):

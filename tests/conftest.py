@@ -2,6 +2,7 @@ import subprocess
 import tarfile
 import uuid
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,9 +16,10 @@ from couchside.simulation.course import Course
 from couchside.simulation.phantom import make_phantom
 from db.database import Database
 from tests import servers
-from tests.clinic import Clinic
+from tests.clinic import Clinic, made_up_report
 from tests.desk import Desk
 from tests.helpers import CPU, SHARED, program
+from workers import compute
 
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None
@@ -111,6 +113,23 @@ def database(settings):
 def clinic(settings, database):
     with Clinic(settings, database) as clinic:
         yield clinic
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """Stand in for the mathematics of the compute job. Each call runs the next of `meanwhile`."""
+    calls = SimpleNamespace(inputs=[], meanwhile=[])
+
+    def made_up(settings, database, given):
+        calls.inputs.append(given)
+        if calls.meanwhile:
+            calls.meanwhile.pop(0)()
+        rtstruct, motion = (database.files.put("results", uuid.uuid4().bytes) for _ in range(2))
+        outcome = SimpleNamespace(report=made_up_report(given.reasons))
+        return compute._Draft(None, None, outcome, [rtstruct, None, None], motion)
+
+    monkeypatch.setattr(compute, "_compute", made_up)
+    return calls
 
 
 @pytest.fixture

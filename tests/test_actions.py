@@ -14,7 +14,7 @@ from couchside.errors import InputError
 from couchside.simulation.course import structure_file
 from couchside.structures import Structure
 from db import actions, jobs
-from db.inputs import read_objects, slice_files
+from db.inputs import read_objects, slice_objects
 from db.models import AuditEvent, Case, CaseState, JobKind
 from db.transitions import create_exports
 from tests.clinic import exports, item, registration, run
@@ -148,7 +148,7 @@ def test_an_accepted_scan_is_its_longest_run_until_a_slice_arrives(clinic):
     clinic.settle()
     with clinic.database.read() as session:
         case = session.get(Case, 1)
-        cbct = read_cbct(read_objects(clinic.database, slice_files(session, case.series, case.slices)))
+        cbct = read_cbct(read_objects(clinic.database, slice_objects(session, case.series, case.slices)))
         assert (
             case.state == "queued"
             and "accepted an incomplete CBCT: the series has gaps" in case.series.reason

@@ -13,7 +13,6 @@ from benchmarks.orthanc import orthanc
 from couchside.errors import InputError
 from couchside.settings import Address
 from couchside.simulation.course import save_files
-from db import jobs
 from db.arrivals import record_fetch
 from db.heartbeats import Service, repeat
 from db.models import Case, Heartbeat, JobKind, now
@@ -62,10 +61,7 @@ def test_old_scans_give_way_to_a_live_one(clinic, tmp_path):
         save_files(tiny_plan() + tiny_series(**dated(99)) + tiny_series(**dated(75)), tmp_path / "in"),
     )
     clinic.bring(tiny_series(**dated(50)))
-    with clinic.database.read() as session:
-        assert [(job.kind, job.subject_id) for job in jobs.needing_attention(session, 60)] == [
-            (JobKind.ADAPT, 3)
-        ]
+    assert clinic.next_job() == (JobKind.ADAPT, 3)
 
 
 def test_an_import_names_what_it_refuses_and_keeps_the_rest(clinic, tmp_path):

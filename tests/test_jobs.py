@@ -1,18 +1,19 @@
 """Leases, export and the schema, on SQLite and PostgreSQL."""
 
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import select, update
+from sqlalchemy import event, insert, select
 
-from db import jobs, queue
-from db.models import Base, Job, JobKind, JobState, now
-from tests.helpers import dataset_of, tiny_plan, tiny_series
+from db import jobs, models, queue, schedule
+from db.heartbeats import Service
+from db.models import Base, Job, JobKind, clock
+from tests.helpers import dataset_of, only_on_sqlite, tiny_plan, tiny_series
 from tests.servers import Receiver, free_port
-from workers.app import make_app
-from workers.reconciler import reconcile
+from workers.reconciler import Reconciler
 from workers.tasks import perform
 
 SLICES = tiny_series(slices=11)
@@ -35,9 +36,8 @@ def claim(clinic, kind=JobKind.ADAPT):
         return jobs.claim(session, job_id(clinic, kind), 60)
 
 
-def let_time_pass(clinic):
-    with clinic.database.write() as session:
-        session.execute(update(Job).values(due_at=now(-1)))
+def reconcile(clinic):
+    Reconciler(clinic.settings, clinic.database).step()
 
 
 def finish(clinic, lease, destination=None, reasons=()):
@@ -47,7 +47,7 @@ def finish(clinic, lease, destination=None, reasons=()):
 
 
 def export(clinic):
-    let_time_pass(clinic)
+    clinic.let_time_pass()
     perform(clinic.settings, clinic.database, job_id(clinic, JobKind.EXPORT))
     case = queue.show_case(clinic.database, 1)
     return case["export"], " ".join(case["reasons"])
@@ -67,12 +67,11 @@ def test_one_of_many_workers_gets_a_job(queued):
 
 
 def test_a_worker_whose_lease_ended_cannot_write_its_result(queued):
-    app, first = make_app(queued.settings), claim(queued)
-    reconcile(app, queued.database, 60)
+    first = claim(queued)
+    reconcile(queued)
     assert queued.states == ["running"]
-    let_time_pass(queued)
-    reconcile(app, queued.database, 60)
-    let_time_pass(queued)
+    queued.let_time_pass()
+    reconcile(queued)
     second = claim(queued)
     assert not finish(queued, first) and finish(queued, second) and not finish(queued, second)
     assert queued.cases == [("passed", "Not sent: no destination is set for its sender.")]
@@ -81,29 +80,92 @@ def test_a_worker_whose_lease_ended_cannot_write_its_result(queued):
 def test_a_case_that_keeps_killing_its_worker_fails_visibly(queued):
     for _ in range(3):
         assert claim(queued)
-        let_time_pass(queued)
-        reconcile(make_app(queued.settings), queued.database, 60)
-        let_time_pass(queued)
+        queued.let_time_pass()
+        reconcile(queued)
     assert queued.cases == [("failed", "its worker stopped answering; gave up after 3 attempts")]
     assert claim(queued) is None
 
 
-def test_a_message_is_published_once_and_again_if_it_may_be_lost(queued):
-    app, folder = make_app(queued.settings), queued.settings.data / "queue" / "compute"
-    for republish_seconds, messages in ((60, 1), (60, 1), (0, 2)):
-        reconcile(app, queued.database, republish_seconds)
-        assert len(list(folder.glob("*.json"))) == messages
+def test_leases_go_by_the_databases_clock(queued, monkeypatch):
+    with queued.database.read() as session:
+        ahead = session.scalar(select(clock(3600))) - models.now()
+    assert timedelta(minutes=55) < ahead <= timedelta(hours=1)
+    claim(queued)
+
+    class Tomorrow(models.datetime):
+        @classmethod
+        def now(cls, tz):
+            return super().now(tz) + timedelta(days=1)
+
+    monkeypatch.setattr(models, "datetime", Tomorrow)
+    reconcile(queued)
+    assert queued.states == ["running"]
 
 
-def test_plans_are_prepared_one_at_a_time_and_after_cases(queued):
-    def next_kinds():
-        with queued.database.read() as session:
-            return [job.kind for job in jobs.needing_attention(session, 60)]
+@only_on_sqlite
+def test_one_message_waits_while_there_is_a_job_and_a_lost_one_is_replaced(queued):
+    folder = queued.settings.data / "queue"
+    for _ in range(2):
+        reconcile(queued)
+        reconcile(queued)
+        (message,) = folder.glob("*/*")
+        assert message.parent.name == "compute"
+        message.unlink()
+    claim(queued), claim(queued, JobKind.PREPARE)
+    reconcile(queued)
+    assert not list(folder.glob("*/*"))
 
-    queued.bring(tiny_plan("P2"))
-    assert next_kinds() == [JobKind.ADAPT]
-    finish(queued, claim(queued))
-    assert next_kinds() == [JobKind.PREPARE]
+
+@only_on_sqlite
+def test_a_broker_that_is_down_does_not_stop_the_reconciler(clinic):
+    clinic.configure(broker_url=f"redis://127.0.0.1:{free_port()}/0")
+    reconciler = Reconciler(clinic.settings, clinic.database)
+    reconciler.step()
+    assert "refused" in reconciler.broker.error
+
+
+def test_free_workers_take_live_scans_first_and_then_share_the_rest(queued):
+    queued.bring(tiny_plan("P2") + tiny_series(patient_id="P2"))
+    taken = []
+    while job := schedule.next_job(queued.database, Service.COMPUTE):
+        with queued.database.write() as session:
+            taken.append(jobs.claim(session, job, 60).kind)
+    assert taken == ["adapt", "adapt", "prepare", "prepare"]
+
+
+@only_on_sqlite
+def test_the_next_job_is_found_in_as_few_steps_behind_an_import(queued):
+    steps = []
+    queued.database.engine.dispose()
+    event.listen(
+        queued.database.engine, "connect", lambda c, _: c.set_progress_handler(lambda: steps.append(1), 1)
+    )
+
+    def count():
+        schedule.survey(queued.database)
+        steps.clear()
+        assert schedule.survey(queued.database).wanted == ["compute"]
+        return len(steps)
+
+    finish(queued, claim(queued)), claim(queued, JobKind.PREPARE)
+    counts = []
+    for rows in (2, 10_000):
+        with queued.database.write() as session:
+            session.execute(insert(Job), [{"kind": "adapt", "subject_id": 1, "background": True}] * rows)
+        counts.append(count())
+    assert 0 < counts[1] <= counts[0]
+
+
+def test_a_slow_destination_holds_up_no_other(queued):
+    queued.configure(destinations={name: {"address": f"{name}@127.0.0.1:1"} for name in "AB"})
+    queued.finish()
+    queued.bring(tiny_series(slices=10))
+    queued.finish()
+    claim(queued, JobKind.EXPORT)
+    with queued.database.write() as session:
+        second = jobs.claim(session, schedule.next_job(queued.database, Service.EXPORT), 60)
+        assert session.get(models.Export, second.subject_id).destination == "B"
+    assert len(queued.due_jobs("export")) == 2 and queued.next_job(Service.EXPORT) is None
 
 
 def test_a_result_for_a_superseded_case_is_dropped(queued):
@@ -144,12 +206,3 @@ def test_a_late_slice_cancels_the_export_or_raises_an_alert(queued, sent):
         assert export(queued)[0] == ("sent" if sent else "cancelled")
     assert len(tps.received) == sent
     assert ("do not use them" in queued.problems) == sent
-
-
-def test_a_damaged_stored_file_fails_the_case_with_its_cause(queued):
-    for path in queued.settings.data.glob("patient-*/*.dcm"):
-        path.write_bytes(path.read_bytes()[:-2] + b"\x07\x07")
-    perform(queued.settings, queued.database, job_id(queued, JobKind.ADAPT))
-    assert queued.states == ["failed"] and "missing or damaged" in queued.cases[0][1]
-    with queued.database.read() as session:
-        assert session.get(Job, job_id(queued, JobKind.ADAPT)).state is JobState.DONE

@@ -13,7 +13,7 @@ from sqlalchemy.exc import OperationalError
 from couchside.dicom.inputs import read_cbct
 from couchside.settings import Address
 from db import queue
-from db.inputs import read_objects, slice_files
+from db.inputs import read_objects, slice_objects
 from db.models import Case, Instance
 from dicom_listener.inbox import Inbox
 from dicom_listener.transfer import Transfer, recover
@@ -263,5 +263,5 @@ def test_an_enhanced_ct_in_two_parts_makes_one_scan(clinic):
     assert clinic.states == ["superseded", "queued"]
     with clinic.database.read() as session:
         cases = session.scalars(select(Case).order_by(Case.id))
-        files = [slice_files(session, case.series, case.slices) for case in cases]
+        files = [slice_objects(session, case.series, case.slices) for case in cases]
     assert [read_cbct(read_objects(clinic.database, each)).volume.grid.shape[0] for each in files] == [9, 12]

@@ -14,11 +14,7 @@ from workers import compute
 pytestmark = only_on_sqlite
 
 
-def test_views_give_way_to_exports_and_live_scans_and_can_fail_alone(desk):
-    def next_jobs():
-        with desk.database.read() as session:
-            return [(job.kind, job.subject_id) for job in jobs.needing_attention(session, 60)]
-
+def test_views_give_way_to_live_scans_and_can_fail_alone(desk):
     def fail(kind):
         with desk.database.write() as session:
             jobs.fail(
@@ -31,13 +27,12 @@ def test_views_give_way_to_exports_and_live_scans_and_can_fail_alone(desk):
         session.scalars(select(Job)).one().state = "done"
     desk.adapt(scan(), view=False)
     desk.adapt(scan(day="20250302"), -0.4, view=False)
-    assert next_jobs() == [("export", 1)]
-    fail("export")
-    assert next_jobs() == [("view", 1)]
+    desk.clinic.let_time_pass()
+    assert desk.clinic.next_job()[0] == "view"
     desk.post("/cases/2/opened")
-    assert next_jobs() == [("view", 2)]
+    assert desk.clinic.next_job() == ("view", 2)
     desk.clinic.bring(scan(day="20250303"))
-    assert next_jobs() == [("adapt", 3)]
+    assert desk.clinic.next_job() == ("adapt", 3)
     fail("view")
     case = desk.get("/cases/1")
     assert (case["state"], case["view"]) == ("passed", "failed") and "no memory" in desk.clinic.problems

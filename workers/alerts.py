@@ -11,7 +11,8 @@ from sqlalchemy.orm import Session
 from couchside.settings import Settings
 from db.attention import URGENCIES, urgency
 from db.database import Database
-from db.models import Alert, AuditEvent, Case, CaseState, now
+from db.models import Alert, Case, CaseState, now
+from db.transitions import raise_alert
 
 log = logging.getLogger(__name__)
 MAX_ALERTS = 10
@@ -25,8 +26,8 @@ _NEEDS = {
 
 def _take(session: Session, alert_id: int, settings: Settings) -> dict[str, object] | None:
     """Return the message of an alert that is still due and true. Reasons stay out: they can quote a plan."""
-    alert = session.get_one(Alert, alert_id, with_for_update=True)
-    if alert.due_at is None or alert.due_at > now():
+    alert = session.get(Alert, alert_id, with_for_update=True)
+    if alert is None or alert.due_at is None or alert.due_at > now():
         return None
     case, rank = session.execute(select(Case, urgency()).where(Case.id == alert.case_id)).one()
     alert.due_at = None
@@ -47,9 +48,9 @@ def send_alerts(settings: Settings, database: Database) -> None:
         with database.write() as session:
             message = _take(session, alert_id, settings)
         if message and settings.webhook_url and (cause := _post(settings.webhook_url, message)):
-            log.warning("case %d: %s", case_id, cause)
+            log.warning("case %d: %s", case_id, cause, extra={"case": case_id})
             with database.write() as session:
-                session.add(AuditEvent(event="alert", case_id=case_id, detail={"cause": cause}))
+                raise_alert(session, cause, case_id)
 
 
 def _post(url: str, message: dict[str, object]) -> str | None:

@@ -9,12 +9,14 @@ from celery.exceptions import SecurityWarning
 
 from couchside.settings import Settings
 from db.heartbeats import Service
-from db.models import JobKind
 
-QUEUES = dict.fromkeys(JobKind, Service.COMPUTE) | {JobKind.EXPORT: Service.EXPORT}
 TASK = "couchside.run_job"
-SERVICE_VARIABLE = "COUCHSIDE_WORKER_SERVICE"
-_TIME_LIMIT_SECONDS = 600
+_START_SECONDS = 600
+_POOLS = {
+    Service.COMPUTE: ["--pool=prefork", "--concurrency=1", "--prefetch-multiplier=1"],
+    # Threads, so that a slow destination holds up no other. They acknowledge up to a second late.
+    Service.EXPORT: ["--pool=threads", "--concurrency=8", "--prefetch-multiplier=8"],
+}
 
 
 def make_app(settings: Settings) -> Celery:
@@ -22,12 +24,10 @@ def make_app(settings: Settings) -> Celery:
     app.conf.update(
         task_ignore_result=True,
         task_acks_late=True,
-        task_reject_on_worker_lost=True,
-        task_time_limit=_TIME_LIMIT_SECONDS,
-        worker_concurrency=1,
-        worker_prefetch_multiplier=1,
+        task_publish_retry=False,  # the reconciler comes round again
+        task_time_limit=settings.job_seconds + 5,  # for a child that is too stuck to end itself
         worker_pool_start_method="spawn",  # CUDA does not survive a fork
-        worker_proc_alive_timeout=_TIME_LIMIT_SECONDS,  # the child loads the models first
+        worker_proc_alive_timeout=_START_SECONDS,  # the child loads the models first
         worker_enable_remote_control=False,
         worker_hijack_root_logger=False,
         broker_connection_max_retries=None,
@@ -49,9 +49,8 @@ def make_app(settings: Settings) -> Celery:
 
 def work(settings: Settings, service: Service) -> None:
     """Serve one queue until a signal ends the worker."""
-    os.environ[SERVICE_VARIABLE] = service
     name = f"{service}-{os.getpid()}@{socket.gethostname()}"
-    options = ["--pool=prefork", "--without-gossip", "--without-mingle", "--without-heartbeat"]
+    options = [*_POOLS[service], "--without-gossip", "--without-mingle", "--without-heartbeat"]
     # The warning is about pickled messages, and we accept only JSON.
     warnings.simplefilter("ignore", SecurityWarning)
     make_app(settings).start(["--quiet", "worker", f"--queues={service}", f"--hostname={name}", *options])

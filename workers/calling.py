@@ -19,6 +19,10 @@ class PeerError(Exception):
     """The other side did not do what we asked, this time."""
 
 
+class NoAnswerError(PeerError):
+    """It may have done it, and has not said so."""
+
+
 def send_at_once(event: Any) -> None:
     """Turn off Nagle's algorithm, which stalls each object for 40 ms."""
     event.assoc.dul.socket.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

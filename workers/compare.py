@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 import pydicom
 
-from couchside.dicom.objects import read_object
 from couchside.dicom.read_structures import read_structures
 from couchside.dicom.series import stack
 from couchside.geometry import Array, Grid
@@ -15,7 +14,7 @@ from couchside.rulebook import load_rulebook
 from couchside.settings import Settings
 from db import jobs
 from db.database import Database
-from db.inputs import slice_files
+from db.inputs import slice_objects
 from db.models import Case
 
 _LINES = 256
@@ -58,8 +57,8 @@ def compare(settings: Settings, database: Database, lease: jobs.Lease) -> None:
         assert case.returned and case.report
         returned_id, entries = case.returned_id, case.report["structures"]
         sets = [str(file) for file in (case.rtstruct_file, case.final_file, case.returned.file)]
-        files = slice_files(session, case.series, case.slices)
-    scan, _ = stack([read_object(io.BytesIO(database.files.get(file)))[1] for file in files])
+        slices = slice_objects(session, case.series, case.slices)
+    scan, _ = stack(list(slices.values()))
     key = load_rulebook(settings.rules).canonical
     result, final, returned = (
         {

@@ -2,6 +2,7 @@
 
 import io
 import ssl
+import time
 from collections.abc import Iterable
 
 import pydicom
@@ -16,7 +17,7 @@ from db import jobs
 from db.database import Database
 from db.models import Case, CaseState, Export, ExportState
 from db.transitions import SHADOW_REMARK, move_export
-from workers.calling import PeerError, associate
+from workers.calling import NoAnswerError, PeerError, associate
 
 
 def send(
@@ -30,7 +31,7 @@ def send(
         for dataset in datasets:
             status = association.send_c_store(dataset).get("Status")
             if status is None:
-                raise PeerError("the destination did not answer")
+                raise NoAnswerError("the destination did not answer")
             if code_to_category(status) == STATUS_WARNING:
                 warning = f"the destination answered with warning 0x{status:04X}"
             elif status:
@@ -65,12 +66,15 @@ def _deliver(
 
 
 def export(settings: Settings, database: Database, lease: jobs.Lease) -> None:
-    with database.write() as session:
+    with database.read() as session:
         row = session.get_one(Export, lease.subject_id)
         case, destination = row.case, settings.routes(row.case.series.sender).get(row.destination)
-        if destination is None:
-            raise InputError(f"the settings no longer route this sender to a destination {row.destination!r}")
-        row.address = row.address if destination.shadow else destination.address
+    if destination is None:
+        raise InputError(f"the settings no longer route this sender to a destination {row.destination!r}")
+    if row.address != destination.address and not destination.shadow:
+        with database.write() as session:
+            session.get_one(Export, row.id).address = destination.address
+    began = time.monotonic()
     remark: str | None
     if destination.shadow:
         state, remark = ExportState.SHADOW, SHADOW_REMARK
@@ -80,6 +84,7 @@ def export(settings: Settings, database: Database, lease: jobs.Lease) -> None:
         state, remark = ExportState.HELD, "the destination is now set to hold flagged cases"
     else:
         state, remark = ExportState.SENT, _deliver(settings, database, case, row.file, destination)
+    seconds = time.monotonic() - began
     with database.write() as session:
-        if isinstance(wanted := jobs.finish(session, lease), Export):
+        if isinstance(wanted := jobs.finish(session, lease, seconds), Export):
             move_export(session, wanted, state, remark)

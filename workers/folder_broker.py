@@ -9,7 +9,7 @@ from typing import Any
 from kombu.transport import virtual
 from kombu.utils.json import dumps, loads
 
-POLL_SECONDS = 0.03
+POLL_SECONDS = 0.02
 
 
 class Channel(virtual.Channel):
@@ -22,8 +22,11 @@ class Channel(virtual.Channel):
 
     def _put(self, queue: str, message: Any, **_: Any) -> None:
         path = self._folder(queue) / f"{time.time_ns()}-{uuid.uuid4().hex}.part"
-        path.write_text(dumps(message))
-        path.rename(path.with_suffix(".json"))
+        try:
+            path.write_text(dumps(message))
+            path.rename(path.with_suffix(".json"))
+        finally:
+            path.unlink(missing_ok=True)
 
     def _get(self, queue: str, timeout: float | None = None) -> Any:
         for path in sorted(self._folder(queue).glob("*.json")):

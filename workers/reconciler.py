@@ -1,44 +1,83 @@
-"""Publish the jobs that are due, again if a message may be lost, take back expired leases, and alert."""
+"""Wake the workers when there is a job, take back expired leases, alert, and clear up."""
 
+import logging
 import threading
+import time
 from functools import partial
 
-from celery import Celery
-from kombu.exceptions import OperationalError
-
-from couchside.errors import InputError
+from couchside.errors import one_line
 from couchside.settings import Settings
 from db import jobs
-from db.database import Database
-from db.heartbeats import Service, announce, repeat
-from db.models import JobState
+from db.database import OUTAGES, Database
+from db.heartbeats import PAUSE_SECONDS, Service, announce, repeat
+from db.leftovers import sweep
+from db.retention import tidy
+from db.schedule import survey
 from workers.alerts import send_alerts
-from workers.app import QUEUES, TASK, make_app
+from workers.app import TASK, make_app
+
+log = logging.getLogger(__name__)
+_POLL_SECONDS = 0.025
 
 
-def reconcile(app: Celery, database: Database, republish_seconds: float) -> None:
-    with database.read() as session:
-        found = jobs.needing_attention(session, republish_seconds)
-    for job in found:
-        if job.state is JobState.DUE:
-            app.send_task(TASK, [job.id], queue=str(QUEUES[job.kind]))
-        with database.write() as session:
-            if job.state is JobState.DUE:
-                jobs.mark_published(session, job)
-            else:
-                jobs.expire(session, job.id)
+class Broker:
+    """A message only wakes a worker, which then takes the most urgent job in the database.
+
+    So one waiting message is enough, and if it is lost, or taken by a worker that dies, the queue is
+    empty and gets another.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._app = make_app(settings)
+        self._connection = self._app.connection_for_write()
+        self._next_ping = 0.0
+        self.error: str | None = None
+
+    def wake(self, services: list[Service]) -> None:
+        """Even with no one to wake, ask the broker now and then, to know whether it is there."""
+        if time.monotonic() < self._next_ping and (self.error or not services):
+            return
+        try:
+            channel = self._connection.ensure_connection(max_retries=0).default_channel
+            for service in services or [Service.COMPUTE]:
+                if not channel.queue_declare(str(service)).message_count and services:
+                    self._app.send_task(TASK, [service], queue=str(service), connection=self._connection)
+        except Exception as error:  # each transport has errors of its own
+            if self.error is None:
+                log.warning("cannot reach the broker: %s", one_line(error))
+            self.error = one_line(error)
+            self._connection.collect()
+            self._connection = self._app.connection_for_write()
+        else:
+            self.error = None
+        self._next_ping = time.monotonic() + PAUSE_SECONDS
+
+
+class Reconciler:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.settings, self.database, self.broker = settings, database, Broker(settings)
+        self._grace_ends = 0.0
+
+    def step(self) -> None:
+        try:
+            wanted, expired = survey(self.database)
+            for job_id in expired if time.monotonic() > self._grace_ends else []:
+                with self.database.write() as session:
+                    jobs.expire(session, job_id)
+        except OUTAGES:
+            # No worker could renew its lease meanwhile, and each gets the time to.
+            self._grace_ends = time.monotonic() + PAUSE_SECONDS + self.settings.lease_seconds / 2
+            raise
+        self.broker.wake(wanted)
 
 
 def run_reconciler(settings: Settings, stop: threading.Event) -> None:
-    database, app = Database(settings), make_app(settings)
-    with app.connection_for_write() as connection:
-        try:
-            connection.ensure_connection(max_retries=2)
-        except OperationalError as error:
-            raise InputError(f"cannot reach the broker: {error}") from None
-    announce(database, Service.RECONCILER)
-    # In a thread of its own, so that a slow webhook delays no job.
-    threading.Thread(
-        target=repeat, args=(partial(send_alerts, settings, database), 0.5, stop), daemon=True
-    ).start()
-    repeat(partial(reconcile, app, database, settings.lease_seconds), 0.04, stop)
+    database = Database(settings)
+    reconciler = Reconciler(settings, database)
+    reconciler.broker.wake([])
+    announce(database, Service.RECONCILER, lambda: reconciler.broker.error and "broker")
+    # Each in a thread of its own, so that a slow webhook or disk delays no job.
+    for chore, seconds in ((send_alerts, 0.5), (tidy, 600), (sweep, 3600)):
+        action = partial(chore, settings, database)
+        threading.Thread(target=repeat, args=(action, seconds, stop), daemon=True).start()
+    repeat(reconciler.step, _POLL_SECONDS, stop)
