@@ -46,22 +46,20 @@ def explain(error: BaseException) -> tuple[Exit, str]:
     if isinstance(error, OSError):
         place = f"{error.filename}: " if error.filename else ""
         return Exit.UNAVAILABLE, place + (error.strerror or one_line(error))
-    if _is(error, "torch", "OutOfMemoryError"):
+    # A library that was never imported has raised nothing, and would be slow to import now.
+    if (torch := sys.modules.get("torch")) and isinstance(error, torch.OutOfMemoryError):
         return Exit.UNAVAILABLE, "the GPU is out of memory: free it, or use --device cpu"
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):  # torch has no class for it
         return Exit.UNAVAILABLE, "out of memory"
-    if _is(error, "sqlalchemy.exc", "OperationalError") or _is_damaged_database(error):
-        return Exit.UNAVAILABLE, f"the database failed: {one_line(error.__cause__ or error)}"
+    if (db := sys.modules.get("db.database")) and (isinstance(error, db.OUTAGES) or _is_unusable(error)):
+        return Exit.UNAVAILABLE, db.outage_cause(error)
     # A library's own text can quote a patient's name, and a service's standard error is a log.
     where = [f" in {Path(at.filename).name}, line {at.lineno}" for at in extract_tb(error.__traceback__, -1)]
     hint = "`couchside --traceback COMMAND ...` tells more"
     return Exit.BUG, f"unexpected {type(error).__name__}{''.join(where)}: {hint}"
 
 
-def _is(error: BaseException | None, module: str, name: str) -> bool:
-    """A library that was never imported has raised nothing, and would be slow to import now."""
-    return isinstance(error, getattr(sys.modules.get(module), name, ()))
-
-
-def _is_damaged_database(error: BaseException) -> bool:
-    return getattr(error.__cause__, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CORRUPT")
+def _is_unusable(error: BaseException) -> bool:
+    """Whether a driver says that the database is damaged, or that our login lacks a privilege."""
+    code = getattr(error.__cause__, "sqlite_errorname", None) or getattr(error.__cause__, "sqlstate", None)
+    return code in ("SQLITE_NOTADB", "SQLITE_CORRUPT", "42501")

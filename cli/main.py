@@ -1,9 +1,9 @@
 """The command group. Each command imports what it needs only when it runs, so that all start quickly."""
 
 import atexit
+import io
 import os
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
 from traceback import print_exception
@@ -15,43 +15,37 @@ from cli.options import examples
 from cli.output import say
 from couchside.logs import configure_logging
 
+_MODULES = ("cases", "adapt", "actions", "fetch", "init", "serve", "users", "operate", "models")
+"""Those of this package that have `COMMANDS`."""
 _SECTIONS = {
-    "Adapt files, with no services": ("adapt",),
-    "Run the service": ("init", "serve"),
-    "Work on its cases": ("cases", "actions", "fetch"),
-    "Look after it": ("users", "operate"),
-    "Commission the models": ("models",),
+    "Start here": "demo adapt init serve",
+    "Work on cases": "cases plans choose activate accept retry resend import pull",
+    "Look after the service": "users doctor constancy backup restore delete migrate",
+    "Run each service by itself": "listener reconciler compute-worker export-worker review health",
+    "Commission the models": "corrections evaluate calibrate train",
 }
-"""The modules of this package, each with its `COMMANDS`."""
-
-
-def _commands_of(modules: tuple[str, ...]) -> Iterator[click.Command]:
-    for module in modules:
-        yield from import_module(f"cli.{module}").COMMANDS
 
 
 class _Sections(click.Group):
     """Lists its commands by their job, and imports no more of them than it must."""
 
-    def _all(self) -> Iterator[click.Command]:
-        return _commands_of(sum(_SECTIONS.values(), ()))
-
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [str(command.name) for command in self._all()]
+        self.get_command(ctx, "")
+        return list(self.commands)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        for command in self._all():
-            self.add_command(command)  # for click to suggest after a typing mistake
-            if command.name == cmd_name:
-                return command
-        return None
+        for module in _MODULES:
+            if cmd_name not in self.commands:
+                for command in import_module(f"cli.{module}").COMMANDS:
+                    self.add_command(command)
+        return self.commands.get(cmd_name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.list_commands(ctx)))
-        for title, modules in _SECTIONS.items():
+        for title, names in _SECTIONS.items():
             with formatter.section(title):
                 formatter.write_dl(
-                    (f"{each.name:{width}}", each.get_short_help_str(120)) for each in _commands_of(modules)
+                    (name.ljust(width), self.commands[name].get_short_help_str(120)) for name in names.split()
                 )
         with formatter.section("Exit codes"):
             formatter.write_dl((str(code), meaning) for code, meaning in MEANINGS.items())
@@ -106,5 +100,7 @@ def main() -> None:
             os._exit(code)
 
     configure_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a name that the terminal cannot spell is no failure
     code = run(sys.argv[1:])
     sys.exit(code)

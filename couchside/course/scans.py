@@ -18,14 +18,14 @@ class Folder:
 
     path: Path
     objects: Objects
-    damage: list[InputError]
+    damage: Sequence[Exception]
 
     @classmethod
     def read(cls, path: Path, keep: bool) -> "Folder":
         damage: list[InputError] = []
         try:
             return cls(path, read_folder(path), damage)  # SHIM
-        except InputError as error:
+        except (InputError, OSError) as error:
             return cls(path, [], [error])
 
 
