@@ -27,6 +27,7 @@ const PAGE = 50;
 const SHOWN_REASONS = 2;
 
 export async function queuePage({ query, signal }) {
+  let here = location.hash;
   const { list: given, offset: start, ...typed } = query;
   const list = given in LISTS ? given : "open";
   const [tabs, rows, problems] = [h("div.tabs"), h("div.queue"), h("div")];
@@ -44,8 +45,10 @@ export async function queuePage({ query, signal }) {
     const [turn, chosen] = [++asked, Object.fromEntries(new FormData(filters))];
     const loading = [get("/cases", { ...chosen, list, offset, limit: PAGE }), get("/problems")];
     const [answer, others, error] = await Promise.all(loading).catch((error) => [null, null, error]);
-    if (turn !== asked || signal.aborted) return;
+    // The address changes a moment before the signal tells of it.
+    if (turn !== asked || signal.aborted || location.hash !== here) return;
     history.replaceState(null, "", address("#/queue", { list: list !== "open" && list, ...chosen, offset }));
+    here = location.hash;
     csv.href = address("/api/cases.csv", chosen);
     // Rows are left alone until they change, so that a click or the focus is not lost.
     const fingerprint = JSON.stringify([{ ...answer, now: null }, others, chosen, error?.message]);
