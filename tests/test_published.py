@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from couchside.quality.published import occlusion_map, slice_network
-from couchside.refinement.layers import Conv3d
+from couchside.refinement.layers import Conv3d, low_precision
 from couchside.refinement.published import ORGANS, PublishedUNet, margin_mm, slab
 from couchside.training import published
 
@@ -102,3 +102,18 @@ def test_an_occlusion_map_finds_what_a_network_looks_at():
 def test_our_convolution_is_torchs():
     layer, x = Conv3d(3, 4, 3, 2, 1), torch.randn(1, 3, 9, 8, 7)
     torch.testing.assert_close(layer(x), torch.nn.Conv3d.forward(layer, x))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("shape", [(2, 2, 4), (1, 4, 4), (4, 2, 7), (4, 4, 4)])
+def test_a_thin_volumes_gradient_does_not_depend_on_what_lay_in_memory(shape, stride):
+    torch.manual_seed(0)
+    layer = Conv3d(16, 16, 3, stride, 1, bias=False)
+    x = torch.randn(1, 16, *shape).contiguous(memory_format=torch.channels_last_3d)
+    (exact,) = torch.autograd.grad(layer(x).square().sum(), layer.weight)
+    for _ in range(3):
+        with low_precision(x.device):
+            loss = layer(x).float().square().sum()
+        [torch.full((4**n,), torch.nan, dtype=torch.bfloat16) for n in range(3, 9) for _ in range(6)]
+        (found,) = torch.autograd.grad(loss, layer.weight)
+        torch.testing.assert_close(found, exact, rtol=0, atol=0.05 * float(exact.abs().max()))

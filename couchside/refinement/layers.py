@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+_MIN_BFLOAT_SIDE = 4
+
 
 def low_precision(device: torch.device) -> torch.autocast:
     """Compute in bfloat16 where the hardware has it. Emulated, it is many times slower than float32."""
@@ -14,13 +16,20 @@ def low_precision(device: torch.device) -> torch.autocast:
 
 
 class Conv3d(nn.Conv3d):
-    """For one small float32 volume, torch passes over oneDNN for a kernel that is five times slower."""
+    """Steers around two faults of torch's on a CPU."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_cpu and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu"):
+        if not input.is_cpu or not torch.backends.mkldnn.is_available():
+            return super().forward(input)
+        if not torch.is_autocast_enabled("cpu"):
+            # For one small float32 volume, torch passes over oneDNN for a kernel that is five times slower.
             assert isinstance(self.padding, tuple)
             settings = self.padding, self.stride, self.dilation, self.groups
             return torch.mkldnn_convolution(input, self.weight, self.bias, *settings)
+        if min(input.shape[2:]) < _MIN_BFLOAT_SIDE:
+            # In bfloat16, oneDNN's gradient for so thin a volume strays outside its buffers.
+            with torch.autocast("cpu", enabled=False):
+                return self.forward(input.float()).bfloat16()
         return super().forward(input)
 
 

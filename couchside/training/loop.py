@@ -43,13 +43,12 @@ def fit(
         optimiser.param_groups[0]["lr"] = rate(step)
         network.train()
         value = loss(step, np.random.default_rng(step))
-        if not value.isfinite():
-            raise CouchsideError(f"training the {title} diverged at step {step}")
         optimiser.zero_grad()
         value.backward()
-        # Now and then, oneDNN's bfloat16 gradient of a very small volume holds a NaN from nowhere.
-        if nn.utils.clip_grad_norm_(network.parameters(), max_gradient, foreach=True).isfinite():
-            optimiser.step()
+        size = nn.utils.clip_grad_norm_(network.parameters(), max_gradient, foreach=True)
+        if not (value + size).isfinite():
+            raise CouchsideError(f"training the {title} diverged at step {step}")
+        optimiser.step()
         losses.append(float(value.detach()))
         if after_step:
             after_step(step)
