@@ -113,9 +113,16 @@ class Image:
 
         Beyond the grid the value is `outside`, or else that of the nearest edge.
         """
+        return self.sample_unit(self.to_unit(points), outside)
+
+    def to_unit(self, points: Tensor) -> Tensor:
+        """Return LPS points in coordinates that run from -1 to 1 across the image."""
         size = self.grid.size
-        unit = make_affine(np.diag(2 / size), 1 / size - 1) @ self.grid.inverse
-        at = map_points(unit, points).reshape(-1, 3)
+        return map_points(make_affine(np.diag(2 / size), 1 / size - 1) @ self.grid.inverse, points)
+
+    def sample_unit(self, points: Tensor, outside: float | None = None) -> Tensor:
+        """Like `sample`, for points from `to_unit`."""
+        at = points.reshape(-1, 3)
         # On a CPU, grid_sample threads over the batch axis alone.
         count = len(at)
         parts = torch.get_num_threads() if at.is_cpu and count > 4096 else 1

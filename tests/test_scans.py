@@ -204,3 +204,28 @@ def test_a_plan_reference_is_read_and_a_header_survives_json():
 def test_raw_data_that_calls_itself_a_registration_is_not_one():
     data = edited(SLICES[0], SOPClassUID=uid.RawDataStorage, Modality="REG", PixelData=None)
     assert read_object(io.BytesIO(data))[1].kind is Kind.OTHER
+
+
+@given(
+    st.binary(min_size=512, max_size=512),
+    st.sampled_from([8, 12, 15, 16]),
+    st.booleans(),
+    st.sampled_from([1, 1, 0.5, -2]),
+    st.sampled_from([0, -1000, -1024, -32768, -1000.4, 1000, -40000]),
+)
+def test_hu_are_pydicoms_whatever_the_unused_bits_and_the_rescale(stored, bits, signed, slope, intercept):
+    values = {"BitsStored": bits, "HighBit": bits - 1, "PixelRepresentation": int(signed)}
+    values |= {"PixelData": stored, "RescaleSlope": slope, "RescaleIntercept": intercept}
+    files = [edited(data, **values) for data in SLICES[:8]]
+    expected = dataset_of(files[0]).pixel_array * float(slope) + intercept
+    assert np.abs(read_cbct(parsed(files)).volume.array[0] - expected.clip(-32768, 32767)).max() <= 0.5
+
+
+@pytest.mark.parametrize("lengths", ["+e", "-e"])
+@pytest.mark.parametrize("syntax", ["+ti", "+te", "+tb", "+td"])
+def test_every_element_is_split_off_as_pydicom_does_it(tmp_path, syntax, lengths):
+    *_, ct, structures = tiny_plan(SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Jürgen")
+    for data in (converted(each, tmp_path, "dcmconv", syntax, lengths) for each in (ct, structures)):
+        ours, header = read_object(io.BytesIO(data))
+        assert header.identity.name == "Müller^Jürgen"
+        assert {e.tag: e.value for e in ours} == {e.tag: e.value for e in dataset_of(data)}

@@ -1,11 +1,15 @@
 """Trace the zero level of a signed distance into loops."""
 
-from typing import Any
+from itertools import pairwise
+from typing import Any, cast
 
 import numpy as np
 
-from couchside.geometry import Array, Grid
+from couchside.geometry import Array, Grid, bounding_box
 from couchside.planes import UnevenGrid
+
+_SHEET_PIXELS = 1 << 18
+_OUTSIDE_MM = 1e3
 
 
 def unbend(distance: Any) -> None:
@@ -23,14 +27,25 @@ def trace(distance: Array, grid: Grid) -> list[Array]:
     """Return closed loops in LPS on the grid's planes. Holes are nested loops."""
     import contourpy  # here, so that the compute path imports without it
 
-    loops = []
-    for plane in np.flatnonzero(distance.min(axis=(1, 2)) < 0):
-        closed = np.pad(distance[plane], 1, constant_values=1e3)
-        unbend(closed[1:-1, 1:-1])
-        lines = contourpy.contour_generator(z=closed, line_type="Separate").lines(0.0)
-        for line in map(np.asarray, lines):
-            if len(line) > 3:  # the first point is repeated at the end
-                loops.append(grid.to_lps(np.c_[line[:-1] - 1, np.full(len(line) - 1, plane)]))
+    if not (inside := distance < 0).any():
+        return []
+    box = bounding_box(inside, margin=3)  # as far as `unbend` reads
+    distance, grid = distance[box], grid.crop(box)
+    loops, filled = [], np.flatnonzero(inside[box].any(axis=(1, 2)))
+    rows, columns = np.add(distance.shape[1:], 2)
+    at_once = max(_SHEET_PIXELS // (rows * columns), 1)
+    # Setting a generator up costs more than tracing a small plane, so planes lie side by side on a sheet.
+    for planes in np.split(filled, range(at_once, len(filled), at_once)):
+        sheet = np.full((len(planes), rows, columns), _OUTSIDE_MM, distance.dtype)
+        sheet[:, 1:-1, 1:-1] = distance[planes]
+        unbend(sheet[:, 1:-1, 1:-1])
+        generator = contourpy.contour_generator(z=sheet.reshape(-1, columns), line_type="ChunkCombinedOffset")
+        (points,), (ends,) = cast(Any, generator.lines(0.0))
+        if points is not None:
+            place, y = np.divmod(points[:, 1], rows)
+            lps = grid.to_lps(np.c_[points[:, 0] - 1, y - 1, planes[place.astype(int)]])
+            # A line's first point is repeated at its end.
+            loops += [lps[start : end - 1] for start, end in pairwise(ends.tolist()) if end - start > 3]
     return loops
 
 

@@ -14,11 +14,13 @@ from pydicom import Dataset, uid
 from couchside.dicom.elements import readable
 from couchside.dicom.framing import MAX_OBJECT_BYTES, parse
 from couchside.dicom.objects import Header, Kind, describe, read_object
+from couchside.dicom.pixels import PixelPool
 from couchside.dicom.series import Objects, Source
 from couchside.errors import InputError
 
 MAX_ZIP_BYTES = 16 << 30
 _KEPT_BYTES = 256 << 20
+_CHUNK_BYTES = 1 << 20
 _SYSTEM_FOLDERS = {"$RECYCLE.BIN", "System Volume Information", "lost+found", ".Trashes"}
 _BARE = re.compile(rb"[\x02\x08]\0[\0-\x18]\0(?:[A-Z]{2}|.\0\0\0)", re.DOTALL)
 """How a file with no preamble starts."""
@@ -39,7 +41,7 @@ def walk(path: Path) -> Iterator[tuple[str, bytes]]:
 def read_folder(path: Path) -> Objects:
     """Read the objects that we use. Other files are passed over; a damaged DICOM file is not."""
     objects: dict[str, tuple[Source, Header]] = {}
-    kept = 0
+    kept, pool = 0, PixelPool()
     for name, opener in _files(path):
         if (data := _read(name, opener)) is None:
             continue
@@ -50,7 +52,8 @@ def read_folder(path: Path) -> Objects:
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
         if header.kind is not Kind.OTHER and header.content not in objects:
-            kept += cost
+            if (kept := kept + cost) <= _KEPT_BYTES and header.kind is Kind.CT:
+                pool.move_pixels_of(dataset)
             again = partial(_read_again, name, opener, header)
             objects[header.content] = dataset if kept <= _KEPT_BYTES else again, header
         del data, dataset
@@ -71,9 +74,12 @@ def _read(name: str, opener: _Open) -> bytes | None:
         looks = head[128:132] == b"DICM" or _BARE.match(head) or name.lower().endswith(".dcm")
         if not looks or uid.MediaStorageDirectoryStorage.encode() in head:
             return None
+        file.seek(0)
+        if len(start := file.read(min(_CHUNK_BYTES, MAX_OBJECT_BYTES + 1))) < _CHUNK_BYTES:
+            return start
         data = io.BytesIO()
-        data.write(head)
-        while chunk := file.read(min(1 << 22, MAX_OBJECT_BYTES + 1 - data.tell())):
+        data.write(start)
+        while chunk := file.read(min(_CHUNK_BYTES, MAX_OBJECT_BYTES + 1 - data.tell())):
             data.write(chunk)
         return data.getvalue()
 

@@ -1,22 +1,26 @@
-"""Parse a DICOM file, but only after a quick walk has shown that it is whole and within our limits.
+"""Split a DICOM file into its elements, in a walk that shows it to be whole and within our limits.
 
-pydicom inflates without bound, and spends a kilobyte on each empty item of eight bytes.
+pydicom decodes the values. Its own reader inflates without bound, spends a kilobyte on each empty
+item of eight bytes, and copies the pixels.
 """
 
 import io
 import struct
 import zlib
-from typing import BinaryIO
+from functools import lru_cache
+from typing import Any, BinaryIO
 
 import pydicom
 from pydicom import Dataset, FileMetaDataset, uid
 from pydicom.datadict import DicomDictionary
-from pydicom.filereader import read_dataset, read_preamble
+from pydicom.dataelem import RawDataElement
+from pydicom.tag import BaseTag, Tag
 from pydicom.valuerep import EXPLICIT_VR_LENGTH_32
 
-from couchside.dicom.elements import CONTOUR_DATA
 from couchside.errors import InputError
 
+CONTOUR_DATA = 0x30060050
+PIXEL_DATA = 0x7FE00010
 MAX_OBJECT_BYTES = 256 << 20
 MAX_ITEMS = 200_000
 MAX_ELEMENTS = 1_000_000
@@ -26,63 +30,79 @@ _MAX_META_BYTES = 1 << 16
 _MAX_LONG_VALUE_BYTES = 4 << 20
 _ITEM, _ITEM_END, _SEQUENCE_END = 0xFFFEE000, 0xFFFEE00D, 0xFFFEE0DD
 _UNDEFINED = 0xFFFFFFFF
-_LONG_VRS = {vr.encode() for vr in EXPLICIT_VR_LENGTH_32}
+_TRANSFER_SYNTAX = 0x00020010
+_UNPACKERS = [[struct.Struct(order + form).unpack_from for form in ("HHI", "H", "I")] for order in "><"]
+tag_of = lru_cache(maxsize=1 << 13)(Tag)
+"""The same object each time, which spares a dictionary pydicom's slow comparison."""
+_raw = RawDataElement._make
 _VRS = {tag: entry[0].encode() for tag, entry in DicomDictionary.items()}
 _GROUPS_READ = {0x0008, 0x0010, 0x0018, 0x0020, 0x0028, 0x0070, 0x3006}
 
 
 def parse(source: BinaryIO) -> tuple[Dataset, int]:
-    """Return a file's dataset, and about how many bytes of memory it takes. No preamble is needed."""
-    meta, data, start = _split(source)
-    syntax = meta.get("TransferSyntaxUID")
+    """Return a file's dataset, and about how many bytes of memory it takes. No preamble is needed.
+
+    Of the file meta, only the transfer syntax is kept.
+    """
+    syntax, data, start = _split(source)
     implicit = not _is_vr(data[start + 4 : start + 6])
     little = syntax != uid.ExplicitVRBigEndian if syntax else implicit or data[start + 1] < 4
-    if not syntax:
-        explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
-        meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+    explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
     walk = _Walk(data, little)
     walk.dataset(start, len(data), implicit, 0)
-    buffer = io.BytesIO(data)
-    buffer.seek(start)
-    dataset = read_dataset(buffer, implicit, little)
-    dataset.file_meta = meta
+    dataset = Dataset(walk.found[0])
+    dataset.file_meta = _file_meta(syntax or (uid.ImplicitVRLittleEndian if implicit else explicit))
     return dataset, len(data) + 1500 * walk.items + 250 * walk.elements
 
 
 def parse_start(source: BinaryIO) -> Dataset:
     """Return what the first kilobytes of a file say up to its series, whatever comes later."""
-    meta, start = _meta(head := source.read(_MAX_META_BYTES))
+    syntax, start = _syntax(head := source.read(_MAX_META_BYTES))
     body = head[start:]
-    if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
+    if syntax == uid.DeflatedExplicitVRLittleEndian:
         body = zlib.decompressobj(-zlib.MAX_WBITS).decompress(body, _MAX_META_BYTES)
     return pydicom.filereader.read_partial(io.BytesIO(body), lambda tag, *_: tag > 0x0020000E, force=True)
 
 
-def _meta(head: bytes) -> tuple[FileMetaDataset, int]:
-    buffer = io.BytesIO(head)
-    read_preamble(buffer, force=True)
-    meta = read_dataset(buffer, False, True, stop_when=lambda tag, *_: tag >> 16 != 2)
-    return FileMetaDataset(meta), buffer.tell()
+def split_items(sequence: RawDataElement) -> list[dict[BaseTag, Any]]:
+    """Return the elements of each item, still encoded. A dataset for each would take ten times as long."""
+    walk = _Walk(sequence.value or b"", sequence.is_little_endian, kept_depth=1)
+    walk.sequence(0, len(walk.data), sequence.is_implicit_VR, 0, False)
+    return walk.found
 
 
-def _split(source: BinaryIO) -> tuple[FileMetaDataset, bytes, int]:
-    """Return the file meta, and the inflated bytes with where the dataset starts in them."""
+@lru_cache(maxsize=32)
+def _file_meta(syntax: str) -> FileMetaDataset:
+    meta = FileMetaDataset()
+    meta.TransferSyntaxUID = uid.UID(syntax)
+    return meta
+
+
+def _syntax(data: bytes) -> tuple[str, int]:
+    """Return the transfer syntax that the file meta names, if any, and where the dataset starts."""
+    walk = _Walk(data, little=True)
+    start = walk.dataset(132 if data[128:132] == b"DICM" else 0, len(data), False, 0, only_group=2)
+    element = walk.found[0].get(tag_of(_TRANSFER_SYNTAX))
+    return (element.value or b"").strip(b" \0").decode("latin-1") if element else "", start
+
+
+def _split(source: BinaryIO) -> tuple[str, bytes, int]:
+    """Return the transfer syntax, and the inflated bytes with where the dataset starts in them."""
     over = InputError(f"the DICOM object is over the limit of {MAX_OBJECT_BYTES >> 20} MiB")
     here = source.tell()
     if source.seek(0, io.SEEK_END) - here > MAX_OBJECT_BYTES:
         raise over
     source.seek(here)
-    data = source.read()
-    meta, start = _meta(data[:_MAX_META_BYTES])
-    if meta.get("TransferSyntaxUID") != uid.DeflatedExplicitVRLittleEndian:
-        return meta, data, start
+    syntax, start = _syntax(data := source.read())
+    if syntax != uid.DeflatedExplicitVRLittleEndian:
+        return syntax, data, start
     inflater, inflated = zlib.decompressobj(-zlib.MAX_WBITS), io.BytesIO()
     for at in range(start, len(data), 1 << 14):  # deflate swells by at most 1,032 times
         inflated.write(inflater.decompress(data[at : at + (1 << 14)]))
         if inflated.tell() > MAX_OBJECT_BYTES:
             raise over
         if inflater.eof:
-            return meta, inflated.getvalue(), 0
+            return syntax, inflated.getvalue(), 0
     raise _cut_short()
 
 
@@ -95,42 +115,53 @@ def _cut_short() -> InputError:
 
 
 class _Walk:
-    """Steps over elements (PS3.5 7.1 and 7.5) as pydicom will, and counts them."""
+    """Steps over elements (PS3.5 7.1 and 7.5) as pydicom would, counts them, and keeps those of one depth."""
 
-    def __init__(self, data: bytes, little: bool) -> None:
-        order = "<" if little else ">"
-        self.data = data
-        self.head, self.short, self.long = (struct.Struct(order + f).unpack_from for f in ("HHI", "H", "I"))
+    def __init__(self, data: bytes, little: bool, kept_depth: int = 0) -> None:
+        self.data, self.little, self.kept_depth = data, little, kept_depth
+        self.head, self.short, self.long = _UNPACKERS[little]
         self.items = self.elements = self.numbers = self.long_values = 0
+        self.found: list[dict[BaseTag, Any]] = []
 
-    def dataset(self, at: int, end: int, implicit: bool, depth: int, delimited: bool = False) -> int:
-        data = self.data
+    def dataset(
+        self, at: int, end: int, implicit: bool, depth: int, delimited: bool = False, only_group: int = 0
+    ) -> int:
+        data, head, little = self.data, self.head, self.little
+        found: dict[BaseTag, Any] = {}
+        if keep := depth == self.kept_depth:
+            self.found.append(found)
         while end - at >= 8:
-            group, number, length = self.head(data, at)
+            group, number, length = head(data, at)
+            if only_group and group != only_group:
+                return at
             tag, vr, at = group << 16 | number, data[at + 4 : at + 6], at + 8
             if tag == _ITEM_END:
                 return at
             self.elements += 1
             if self.elements > MAX_ELEMENTS:
                 raise InputError(f"the DICOM object is over the limit of {MAX_ELEMENTS:,} elements")
-            if implicit or not b"AA" <= vr <= b"ZZ":
-                vr = b"UN"
-            elif vr in _LONG_VRS:
+            written = None if implicit or not b"AA" <= vr <= b"ZZ" else vr.decode("latin-1")
+            if written in EXPLICIT_VR_LENGTH_32:
                 (length,), at = self.long(data, at), at + 4
-            else:
+            elif written:
                 (length,) = self.short(data, at - 2)
-            if vr == b"UN":
-                vr = _VRS.get(tag, vr)
+            if not written or vr == b"UN":
+                vr = _VRS.get(tag, b"UN")
+            start = at
             if length == _UNDEFINED:
-                at = self._sequence(at, end, implicit, depth, True, fragments=vr not in (b"SQ", b"UN"))
-                continue
-            if at + length > end:
+                written = "SQ" if vr in (b"SQ", b"UN") else written or "OB"
+                at = self.sequence(at, end, implicit, depth, True, fragments=written != "SQ")
+                length = at - start - 8
+            elif (at := at + length) > end:
                 raise _cut_short()
-            if vr == b"SQ" and group % 2 == 0:  # we never open a private one
-                self._sequence(at, at + length, implicit, depth, False)
+            elif vr == b"SQ" and group % 2 == 0:  # we never open a private one
+                self.sequence(start, at, implicit, depth, False)
             elif length > 128 or tag == CONTOUR_DATA:
-                self._long_value(tag, vr, at, length, depth)
-            at += length
+                self._long_value(tag, vr, start, length, depth)
+            if keep and group % 2 == 0:
+                value = (memoryview(data) if tag == PIXEL_DATA else data)[start : start + length]
+                key = tag_of(tag)
+                found[key] = _raw((key, written, length, value, 0, implicit, little, True, False))
         if delimited:
             raise _cut_short()
         return at
@@ -145,7 +176,7 @@ class _Walk:
             if self.long_values > _MAX_LONG_VALUE_BYTES:
                 raise InputError("the DICOM object has values far longer than the standard allows")
 
-    def _sequence(
+    def sequence(
         self, at: int, end: int, implicit: bool, depth: int, delimited: bool, fragments: bool = False
     ) -> int:
         if depth >= _MAX_DEPTH:

@@ -1,15 +1,15 @@
 """Parse one DICOM object, and tell what it is and what it refers to."""
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import xxhash
 from pydicom import Dataset, uid
 
-from couchside.dicom.elements import CONTOUR_DATA, CONTOUR_TYPE, items, raw, readable, required, text, uids
+from couchside.dicom.elements import contours, items, pixel_data, raw, readable, required, text, uids
 from couchside.dicom.frames import TRANSFER_SYNTAXES, describe_slices, rescales
 from couchside.dicom.framing import MAX_OBJECT_BYTES, parse
 from couchside.dicom.read_structures import frame_of, rois_of
@@ -135,7 +135,7 @@ def read_object(source: Path | BinaryIO) -> tuple[Dataset, Header]:
 
 
 def describe(dataset: Dataset) -> Header:
-    sop_class = str(required(dataset, "SOPClassUID"))
+    sop_class = required(dataset, "SOPClassUID")
     kind = _KINDS.get(sop_class, Kind.OTHER)
     if kind is Kind.CT and "LOCALIZER" in text(dataset, "ImageType"):
         kind = Kind.OTHER
@@ -143,7 +143,7 @@ def describe(dataset: Dataset) -> Header:
     values: dict[str, Any] = {
         "kind": kind,
         "sop_class": sop_class,
-        "sop_uid": str(required(dataset, "SOPInstanceUID")),
+        "sop_uid": required(dataset, "SOPInstanceUID"),
         "series_uid": text(dataset, "SeriesInstanceUID"),
         "study_uid": text(dataset, "StudyInstanceUID"),
         "frame_uid": text(dataset, "FrameOfReferenceUID"),
@@ -155,14 +155,14 @@ def describe(dataset: Dataset) -> Header:
     }
     more, payload = _DESCRIBERS[kind](dataset) if kind in _DESCRIBERS else ({}, [])
     values |= more
-    digest = hashlib.sha256(repr(values).encode())
+    digest = xxhash.xxh3_128(repr(values).encode())
     for part in payload:
         digest.update(b"%d:" % len(part))
         digest.update(part)
     return Header(content=digest.hexdigest(), **values)
 
 
-_Description = tuple[dict[str, Any], list[bytes]]
+_Description = tuple[dict[str, Any], list[Any]]
 """The header's fields for one kind of object, and all else that we use of it."""
 
 
@@ -180,7 +180,7 @@ def _describe_ct(dataset: Dataset) -> _Description:
         repr(rescales(dataset)).encode(),
         _texts([dataset], "BitsAllocated", "BitsStored", "PixelRepresentation"),
         *(raw(dataset, tag) for tag in _SCAN_TIMES),
-        dataset.PixelData,
+        pixel_data(dataset),
     ]
 
 
@@ -197,8 +197,7 @@ def _describe_structures(dataset: Dataset) -> _Description:
     has_volumes = False
     for drawing in items(dataset, "ROIContourSequence"):
         payload.append(_texts([drawing], "ReferencedROINumber", "ROIDisplayColor"))
-        for contour in items(drawing, "ContourSequence"):
-            geometry, numbers = raw(contour, CONTOUR_TYPE), raw(contour, CONTOUR_DATA)
+        for geometry, numbers in contours(drawing):
             payload += [geometry, numbers]
             if not has_volumes and geometry not in (b"POINT", b"OPEN_NONPLANAR"):
                 has_volumes = numbers.count(b"\\") >= 8

@@ -1,7 +1,6 @@
 """Read and recombine the structure sets that we wrote. Knowing their encoding makes that quick."""
 
 import io
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,13 +8,12 @@ import numpy as np
 import pydicom
 from pydicom import Dataset
 
-from couchside.dicom.elements import CONTOUR_DATA, CONTOUR_TYPE, text
+from couchside.dicom.elements import contours, text
 from couchside.dicom.write_structures import new_structure_set, set_contours
 from couchside.dicom.writing import encode, item
 from couchside.errors import InputError
 from couchside.geometry import Array
 
-_TAG_AND_LENGTH = struct.Struct("<HHI")
 _CONTOUR_SEQUENCE = 0x30060040
 _MAX_TEXT_BYTES = 1000
 
@@ -52,24 +50,15 @@ def _encoded_contours(drawing: Dataset) -> bytes:
     return element.value or b"" if element else b""
 
 
-def _elements(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """Split items or elements of defined length in implicit VR little endian."""
-    at = 0
-    while at < len(data):
-        group, element, length = _TAG_AND_LENGTH.unpack_from(data, at)
-        at += _TAG_AND_LENGTH.size + length
-        yield group << 16 | element, data[at - length : at]
-
-
 def roi_names(rtstruct: bytes) -> list[str]:
     return [text(roi, "ROIName") for roi in _read(rtstruct).StructureSetROISequence]
 
 
 def drawings(rtstruct: bytes) -> Iterator[Drawing]:
     for name, (_, drawing, _) in _rois(_read(rtstruct)).items():
-        contours = [dict(_elements(contour)) for _, contour in _elements(_encoded_contours(drawing))]
-        loops = [c[CONTOUR_DATA].count(b"\\") // 3 + 1 for c in contours if b"POINT" not in c[CONTOUR_TYPE]]
-        xyz = np.fromstring(b"\\".join(contour[CONTOUR_DATA].strip() for contour in contours), sep="\\")
+        found = contours(drawing)
+        loops = [numbers.count(b"\\") // 3 + 1 for geometry, numbers in found if geometry != b"POINT"]
+        xyz = np.fromstring(b"\\".join(numbers for _, numbers in found), sep="\\")
         yield Drawing(name, list(map(int, drawing.ROIDisplayColor)), loops, xyz.reshape(-1, 3))
 
 
@@ -100,8 +89,8 @@ def combine(sets: Mapping[str, bytes], picks: Sequence[Pick], label: str, descri
             )
         )
         drawn.append(item(ReferencedROINumber=number, ROIDisplayColor=list(drawing.ROIDisplayColor)))
-        if contours := _encoded_contours(drawing):
-            set_contours(drawn[-1], [contours])
+        if encoded := _encoded_contours(drawing):
+            set_contours(drawn[-1], [encoded])
         observation.ObservationNumber = observation.ReferencedROINumber = number
         observations.append(observation)
     first, description = next(iter(datasets.values())), _short_text(description)

@@ -6,7 +6,7 @@ from itertools import chain, count
 import numpy as np
 from pydicom import Dataset
 
-from couchside.dicom.elements import CONTOUR_DATA, CONTOUR_TYPE, items, raw, readable, text, uids
+from couchside.dicom.elements import contours, items, raw, readable, text, uids
 from couchside.errors import InputError
 from couchside.geometry import Array
 from couchside.structures import Structure
@@ -106,8 +106,8 @@ def _contours(drawings: list[Dataset]) -> tuple[list[Array], list[Array], tuple[
     points: list[Array] = []
     skipped: Counter[str] = Counter()
     closed = 0
-    for contour in (c for drawing in drawings for c in items(drawing, "ContourSequence")):
-        encoded, geometry = raw(contour, CONTOUR_DATA), raw(contour, CONTOUR_TYPE).upper()
+    for written, encoded in chain.from_iterable(map(contours, drawings)):
+        geometry = written.upper()
         xyz = _numbers(encoded) if encoded else np.empty((0, 3))
         if xyz is None:
             skipped["with unreadable coordinates"] += 1

@@ -1,18 +1,17 @@
 """Stack CT slices into a volume, or say why they do not make one."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 from pydicom import Dataset
-from pydicom.encaps import generate_frames
-from pydicom.pixels import as_pixel_options, iter_pixels
 
 from couchside.dicom.decoder import Decoder
 from couchside.dicom.elements import readable
 from couchside.dicom.frames import MAX_SLICES, MAX_VOXELS, require_within_limits, rescales
 from couchside.dicom.objects import Header
+from couchside.dicom.pixels import stored_frames, to_hu
 from couchside.dicom.spacing import TOLERANCE_MM, require_no_gap
 from couchside.errors import IncompleteSeriesError, InputError
 from couchside.geometry import Array, Grid, Volume, make_affine
@@ -103,31 +102,14 @@ def read_series(objects: Objects) -> Series:
     with readable("a slice's pixel data"), closing(Decoder()) as decoder:
         for index in dict.fromkeys(index for index, _ in order):
             dataset = loaded(objects[index][0])
-            frames = zip(rescales(dataset), _pixels(dataset, decoder), strict=False)
+            frames = zip(rescales(dataset), stored_frames(dataset, decoder), strict=False)
             for frame in range(objects[index][1].frames):
                 (slope, intercept), pixels = next(frames)
-                hu = pixels * np.float32(slope)
-                hu += np.float32(intercept)
-                array[planes[index, frame]] = np.rint(hu, out=hu).clip(-32768, 32767, out=hu)
+                to_hu(pixels, slope, intercept, array[planes[index, frame]])
     if isinstance(grid, UnevenGrid):
         array = _resampled(array, grid)
     headers = [objects[index][1] for index, _ in order]
     return Series(Volume(array, grid), headers, [f for _, f in order], loaded(objects[order[0][0]][0]))
-
-
-def _pixels(dataset: Dataset, decoder: Decoder) -> Iterator[Array]:
-    syntax = dataset.file_meta.TransferSyntaxUID
-    if not syntax.is_compressed:
-        yield from iter_pixels(dataset, raw=True)
-        return
-    options = as_pixel_options(dataset)
-    frames = generate_frames(
-        dataset.PixelData,
-        number_of_frames=options["number_of_frames"],
-        extended_offsets=options.pop("extended_offsets", None),
-    )
-    for frame in frames:
-        yield decoder.decode(syntax, options | {"number_of_frames": 1}, frame)
 
 
 def _resampled(slices: Array, grid: UnevenGrid) -> Array:

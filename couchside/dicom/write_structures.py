@@ -123,8 +123,9 @@ def _drawing(number: int, structure: Structure, scan: Series) -> Dataset:
 
 def set_contours(drawing: Dataset, contour_items: Iterable[bytes]) -> None:
     tag, data = Tag("ContourSequence"), b"".join(contour_items)
-    drawing[tag] = RawDataElement(tag, "SQ", len(data), data, 0, True, True)
-    drawing.set_original_encoding(True, True, charset.default_encoding)  # or pydicom parses it
+    # Given a VR, or no original encoding, pydicom would parse every item only to write it again.
+    drawing[tag] = RawDataElement(tag, None, len(data), data, 0, True, True)
+    drawing.set_original_encoding(True, True, charset.default_encoding)
 
 
 def _element(tag: int, value: bytes, padding: bytes = b" ") -> bytes:

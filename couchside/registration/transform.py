@@ -69,13 +69,11 @@ class Transform:
 
     def pull(self, image: Image, target: Grid) -> Tensor:
         """Return a plan image's values on a CBCT grid."""
-        points = grid_points(target, image.device)
-        if self.field is not None:
-            # The field is smooth: read it on a coarser grid, and enlarge that by matrix products.
-            step = np.maximum(_PULL_MM / target.spacing_mm, 1)
-            coarse = target.part(-step, np.ceil((target.size - 1) / step) + 3, step)
-            points += self.field.on(coarse).resize(target).data.movedim(0, -1)
-        return image.seen_through(self.matrix).sample(points)
+        # The map is smooth: find it on a coarser grid, and enlarge that by matrix products.
+        step = np.maximum(_PULL_MM / target.spacing_mm, 1)
+        coarse = target.part(-step, np.ceil((target.size - 1) / step) + 3, step)
+        at = Image(image.to_unit(self(grid_points(coarse, image.device))).movedim(-1, 0), coarse)
+        return image.sample_unit(at.resize(target).data.movedim(0, -1))
 
     @property
     def rotation_degrees(self) -> float:
