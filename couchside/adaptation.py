@@ -94,7 +94,11 @@ class Adapter:
         matches = (loaded(source) for source, each in objects if each.kind is Kind.REGISTRATION)
         start = couch_match(matches, today, slices[0])
         reasons = plan_reasons(header, slices) + match_reasons(objects, today, slices[0])
-        return adapt_series(plan, slices, cbct, self._models, self._options, seconds, reasons, start=start)
+        outcome = adapt_outcome(
+            plan, slices, cbct, self._models, self._options, seconds, reasons, start=start
+        )
+        with timed(seconds, "write"):
+            return write_outcome(plan, slices, cbct, outcome)
 
     def _prepared(
         self, objects: Objects, cbct: Header, seconds: dict[str, float]
@@ -109,7 +113,7 @@ class Adapter:
         return self._last
 
 
-def adapt_series(
+def adapt_outcome(
     plan: Plan,
     plan_slices: Sequence[Header],
     cbct: Series,
@@ -117,13 +121,11 @@ def adapt_series(
     options: Options,
     seconds: dict[str, float],
     reasons: Sequence[str],
-    revision: int = 1,
     start: Array | None = None,
-) -> Adaptation:
+) -> pipeline.Outcome:
     """Adapt a prepared plan. `reasons` are those for review that the inputs have already given.
 
-    A `revision` above 1 shows in the label, to tell this set from one that was sent before. `start`
-    is a known CBCT-to-plan matrix.
+    `start` is a known CBCT-to-plan matrix.
     """
     today, planned = cbct.headers[0], plan_slices[0]
     if start is None and today.frame_uid == planned.frame_uid:
@@ -137,13 +139,13 @@ def adapt_series(
     report.reasons[:0] = reasons
     if conflict := today.identity.conflict(planned.identity):
         report.reasons.insert(0, f"The CBCT and the plan differ in {conflict}.")
-    with timed(seconds, "write"):
-        return write_outcome(plan, plan_slices, cbct, outcome, revision)
+    return outcome
 
 
 def write_outcome(
     plan: Plan, plan_slices: Sequence[Header], cbct: Series, outcome: pipeline.Outcome, revision: int = 1
 ) -> Adaptation:
+    """A `revision` above 1 shows in the label, to tell this set from one that was sent before."""
     report, structures = outcome.report, []
     for planned in plan.structures:
         entry, contour = report.structures[planned.name], outcome.contours.get(planned.name)
@@ -171,3 +173,7 @@ def _summary(entry: StructureReport, commissioned: bool) -> str:
     if entry.partial:
         parts.append(f"partial, {entry.seen:.1%} seen")
     return "; ".join([*parts, *entry.reasons, *entry.notes])
+
+
+def adapt_series(plan, plan_slices, cbct, *rest, **more):  # type: ignore[no-untyped-def]
+    return write_outcome(plan, plan_slices, cbct, adapt_outcome(plan, plan_slices, cbct, *rest, **more))

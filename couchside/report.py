@@ -120,3 +120,8 @@ def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.synchronize()
     seconds[stage] = round(seconds.get(stage, 0) + time.perf_counter() - start, 3)
+
+
+def case_reason(structure: str, reason: str) -> str:
+    """Return a structure's reason as it stands among the case's."""
+    return f"{structure}: {reason}."

@@ -26,6 +26,11 @@ _BARE = re.compile(rb"[\x02\x08]\0[\0-\x18]\0(?:[A-Z]{2}|.\0\0\0)", re.DOTALL)
 """How a file with no preamble starts."""
 
 _Open = Callable[[], IO[bytes]]
+_Damaged = Callable[[InputError], None]
+
+
+def _stop(error: InputError) -> None:
+    raise error
 
 
 def walk(path: Path) -> Iterator[tuple[str, bytes]]:
@@ -38,24 +43,29 @@ def walk(path: Path) -> Iterator[tuple[str, bytes]]:
             yield name, data
 
 
-def read_folder(path: Path) -> Objects:
-    """Read the objects that we use. Other files are passed over; a damaged DICOM file is not."""
+def read_folder(path: Path, *, keep: bool = True, damaged: _Damaged = _stop) -> Objects:
+    """Read the objects that we use. Other files are passed over; a damaged DICOM file or zip is not.
+
+    Its error is raised, or given to `damaged`. Without `keep`, only the headers stay in memory.
+    """
     objects: dict[str, tuple[Source, Header]] = {}
-    kept, pool = 0, PixelPool()
-    for name, opener in _files(path):
-        if (data := _read(name, opener)) is None:
-            continue
+    room, pool = _KEPT_BYTES * keep, PixelPool()
+    for name, opener in _files(path, damaged):
         try:
+            if (data := _read(name, opener)) is None:
+                continue
             with readable("the DICOM object"):
                 dataset, cost = parse(io.BytesIO(data))
                 header = describe(dataset)
         except InputError as error:
-            raise InputError(f"{name}: {error}") from error
+            damaged(error if name in str(error) else InputError(f"{name}: {error}"))
+            continue
         if header.kind is not Kind.OTHER and header.content not in objects:
-            if (kept := kept + cost) <= _KEPT_BYTES and header.kind is Kind.CT:
+            if (room := room - cost) < 0:
+                objects[header.content] = partial(_read_again, name, opener, header), header
+            else:
                 pool.move_pixels_of(dataset)
-            again = partial(_read_again, name, opener, header)
-            objects[header.content] = dataset if kept <= _KEPT_BYTES else again, header
+                objects[header.content] = dataset, header
         del data, dataset
     return list(objects.values())
 
@@ -75,11 +85,11 @@ def _read(name: str, opener: _Open) -> bytes | None:
         if not looks or uid.MediaStorageDirectoryStorage.encode() in head:
             return None
         file.seek(0)
-        if len(start := file.read(min(_CHUNK_BYTES, MAX_OBJECT_BYTES + 1))) < _CHUNK_BYTES:
+        if len(start := file.read(_CHUNK_BYTES)) < _CHUNK_BYTES:
             return start
         data = io.BytesIO()
         data.write(start)
-        while chunk := file.read(min(_CHUNK_BYTES, MAX_OBJECT_BYTES + 1 - data.tell())):
+        while data.tell() <= MAX_OBJECT_BYTES and (chunk := file.read(_CHUNK_BYTES)):
             data.write(chunk)
         return data.getvalue()
 
@@ -88,12 +98,15 @@ def _is_stray(name: str) -> bool:
     return name.upper() == "DICOMDIR" or name.startswith("._")  # macOS keeps a `._` twin of each file
 
 
-def _files(path: Path) -> Iterator[tuple[str, _Open]]:
+def _files(path: Path, damaged: _Damaged = _stop) -> Iterator[tuple[str, _Open]]:
     if not path.is_dir() and not path.is_file():
         raise InputError(f"{path} is not a folder or a zip")
     for file in _tree(path) if path.is_dir() else [path]:
         if file.suffix.lower() == ".zip":
-            yield from _members(file)
+            try:
+                yield from _members(file)
+            except InputError as error:
+                damaged(error)
         else:
             yield str(file), partial(_open, file)
 

@@ -29,7 +29,7 @@ class PixelPool:
     def move_pixels_of(self, dataset: Dataset) -> None:
         """The dataset then no longer holds on to its file's bytes."""
         element = dataset.get_item(tag_of(PIXEL_DATA), keep_deferred=True)
-        if isinstance(element, RawDataElement) and (size := len(pixel_data(dataset))) < _BLOCK_BYTES // 4:
+        if isinstance(element, RawDataElement) and 0 < (size := element.length) < _BLOCK_BYTES // 4:
             if size > len(self._free):
                 self._free = np.empty(_BLOCK_BYTES, np.uint8)
             place, self._free = self._free[:size].data, self._free[size:]

@@ -14,7 +14,7 @@ from couchside.quality.case_checks import registration_reasons
 from couchside.quality.evidence import Evidence, gather_evidence
 from couchside.quality.network import Predictor
 from couchside.registration.align import Registration
-from couchside.report import StructureReport
+from couchside.report import StructureReport, case_reason
 from couchside.rulebook import Action
 from couchside.rules import Role
 
@@ -50,7 +50,7 @@ def assess(
         checks.check_rule(rule, entry)
         checks.check_view(rule, entry)
         checks.check_contour(rule, entry)
-        reasons += [f"{name}: {reason}." for reason in entry.reasons]
+        reasons += [case_reason(name, reason) for reason in entry.reasons]
     return reasons, doubts
 
 
