@@ -8,7 +8,7 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from couchside.errors import InputError
-from couchside.report import Report
+from couchside.report import Report, case_reason
 from db.actions import note
 from db.database import Database
 from db.models import Case, ExpectedChange
@@ -79,6 +79,6 @@ def excuse(report: Report, accepted: Mapping[str, Accepted]) -> None:
             continue
         reason = entry.reasons.pop(entry.failed_checks.index(_CHECK))
         entry.failed_checks.remove(_CHECK)
-        report.reasons.remove(f"{name}: {reason}.")
+        report.reasons.remove(case_reason(name, reason))
         entry.notes.append(f"{reason}, in line with {source}")
         entry.flagged = bool(entry.reasons)

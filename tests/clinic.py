@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 from click.testing import CliRunner
 from pydicom import Dataset, uid
-from pynetdicom import AE, evt
+from pynetdicom import AE
 from sqlalchemy import select, update
 
 from cli.main import commands
@@ -22,7 +22,7 @@ from dicom_listener.intake import look_at_due_patients
 from dicom_listener.server import Listener
 from dicom_listener.transfer import Transfer
 from tests.helpers import dataset_of, edited, tiny_plan, wait_for
-from workers.calling import send_at_once
+from workers.calling import HANDLERS
 from workers.tasks import perform
 
 CLASSES = [
@@ -55,9 +55,7 @@ class Clinic:
         entity = AE(sender)
         for sop_class in [*CLASSES, "1.2.840.10008.1.1"]:
             entity.add_requested_context(sop_class, uid.ImplicitVRLittleEndian)
-        link = entity.associate(
-            "127.0.0.1", self.settings.dicom_port, evt_handlers=[(evt.EVT_CONN_OPEN, send_at_once)]
-        )
+        link = entity.associate("127.0.0.1", self.settings.dicom_port, evt_handlers=HANDLERS)
         try:
             yield link
         finally:

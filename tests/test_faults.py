@@ -5,14 +5,17 @@ import io
 import os
 import shutil
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
 from pydicom import uid
+from pynetdicom import build_context
 from sqlalchemy import text, update
 from sqlalchemy.exc import InternalError, OperationalError
 
 from couchside.dicom.inputs import read_cbct
+from couchside.settings import Address
 from db import database as database_module
 from db import jobs, queue
 from db.database import OUTAGES
@@ -232,6 +235,21 @@ def test_withdrawing_contours_that_may_have_arrived_raises_an_alert(queued, monk
             assert exports(queued) == {"send_to": "pending"}
     queued.bring(SLICES[-1:])
     assert ("do not use them" in queued.problems) == (end != "refused")
+
+
+def test_an_answer_is_not_lost_when_pynetdicoms_thread_fails_to_pause():
+    dataset = dataset_of(PLAN[-1])
+    with Receiver() as tps:
+        address, contexts = Address.parse(tps.address()), [build_context(dataset.SOPClassUID)]
+        with calling.associate("US", address, "destination", contexts, None) as link:
+            link.dimse.send_msg = partial(answered_first, link, link.dimse.send_msg)
+            assert link.send_c_store(dataset).get("Status") == 0
+
+
+def answered_first(link, send, *message):
+    send(*message)
+    wait_for(link.dimse.msg_queue.qsize)
+    link.dimse.get_msg(block=False)  # as its thread does
 
 
 @only_on_postgres

@@ -33,7 +33,7 @@ from tests.helpers import (
     tiny_series,
     wait_for,
 )
-from workers.calling import PeerError, associate, send_at_once
+from workers.calling import HANDLERS, PeerError, associate
 from workers.export import send
 
 SLICES = tiny_series()
@@ -62,7 +62,7 @@ def conversation(clinic, files, sop_class=uid.CTImageStorage):
     """Send files with pynetdicom, and return its PDUs: request, each command and data set, release."""
     entity, sent = AE("SCANNER"), []
     entity.add_requested_context(sop_class, uid.ImplicitVRLittleEndian)
-    handlers = [(evt.EVT_DATA_SENT, lambda event: sent.append(event.data)), (evt.EVT_CONN_OPEN, send_at_once)]
+    handlers = [(evt.EVT_DATA_SENT, lambda event: sent.append(event.data)), *HANDLERS]
     link = entity.associate(*address_of(clinic)[1:], evt_handlers=handlers)
     assert not any(link.send_c_store(dataset_of(data)).Status for data in files)
     link.release()

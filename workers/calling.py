@@ -23,7 +23,7 @@ class NoAnswerError(PeerError):
     """It may have done it, and has not said so."""
 
 
-def send_at_once(event: Any) -> None:
+def _send_at_once(event: Any) -> None:
     """Turn off Nagle's algorithm, which stalls each object for 40 ms."""
     event.assoc.dul.socket.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -31,6 +31,19 @@ def send_at_once(event: Any) -> None:
 def _limit_waiting(event: Any) -> None:
     """pynetdicom would wait for ever on a peer that stops reading, or stops within a PDU."""
     event.assoc.dul.socket.socket.settimeout(_SILENCE_SECONDS)
+
+
+def _keep_answers(event: Any) -> None:
+    """On a busy machine, pynetdicom's own thread can take the answer that we wait for, and drop it.
+
+    It alone polls, and only for requests, which a peer that we called does not make unasked.
+    """
+    take = event.assoc.dimse.get_msg
+    event.assoc.dimse.get_msg = lambda block=False: take(block) if block else (None, None)
+
+
+HANDLERS: list[Any] = [(evt.EVT_CONN_OPEN, each) for each in (_send_at_once, _limit_waiting, _keep_answers)]
+"""For an association that we ask for."""
 
 
 def _watch_handshakes(tls: ssl.SSLContext) -> list[str]:
@@ -74,7 +87,7 @@ def associate(
             max_pdu=1 << 20,
             ext_neg=list(roles),
             tls_args=(tls, peer.host) if tls else None,
-            evt_handlers=[(evt.EVT_CONN_OPEN, send_at_once), (evt.EVT_CONN_OPEN, _limit_waiting)],
+            evt_handlers=list(HANDLERS),
         )
     except OSError as error:
         raise PeerError(f"the {what} cannot be reached: {error.strerror}") from error

@@ -5,7 +5,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from couchside.adaptation import adapt_series, write_outcome
+from couchside.adaptation import adapt_outcome, write_outcome
 from couchside.dicom.inputs import read_cbct
 from couchside.dicom.objects import Header
 from couchside.dicom.read_registration import couch_match
@@ -59,9 +59,7 @@ def adapt_inputs(
         matches = (loaded(source) for source, _ in read_objects(database, given.registrations))
         start = couch_match(matches, cbct.headers[0], plan_slices[0])
     models, _ = warm(settings)
-    outcome = adapt_series(
-        plan, plan_slices, cbct, models, Options(), seconds, given.reasons, start=start
-    ).outcome
+    outcome = adapt_outcome(plan, plan_slices, cbct, models, Options(), seconds, given.reasons, start=start)
     expected.excuse(outcome.report, given.accepted)
     return plan, plan_slices, cbct, outcome
 
