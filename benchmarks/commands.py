@@ -17,12 +17,12 @@ from db.database import Database
 TARGET_SECONDS = 0.5
 
 
-def median_seconds(arguments: list[str], repeats: int, settings: Settings) -> float:
+def median_seconds(arguments: list[str], repeats: int, variables: dict[str, str]) -> float:
     command = [str(Path(sys.executable).with_name("couchside")), *arguments]
 
     def once() -> float:
         start = time.perf_counter()
-        subprocess.run(command, env=settings.to_environment(), stdout=subprocess.DEVNULL, check=True)
+        subprocess.run(command, env=variables, stdout=subprocess.DEVNULL, check=True)
         return time.perf_counter() - start
 
     return statistics.median(once() for _ in range(repeats))
@@ -40,9 +40,15 @@ def time_commands(cases: int, repeats: int, database_url: str | None = None) -> 
             sys.exit("That database is in use: give an empty one.")
         fill(database, cases)
         database.engine.dispose()
+        file = Path(data, "couchside.toml")
+        file.write_text(f"data = '.'\ndatabase_url = '{database_url or ''}'")
+        from_file = {"COUCHSIDE_CONFIG": str(file)}
         return {
-            f"couchside {words}": median_seconds(words.split(), repeats, settings)
-            for words in ("--help", "cases", "cases --json")
+            "couchside --help": median_seconds(["--help"], repeats, {}),
+            "couchside cases": median_seconds(["cases"], repeats, from_file),
+            "couchside cases, set by variables": median_seconds(
+                ["cases"], repeats, settings.to_environment()
+            ),
         }
 
 

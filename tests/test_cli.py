@@ -13,12 +13,15 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
+import couchside as library
 from benchmarks.scoring import score_case
 from cli import tables
 from couchside import adapt
 from couchside.simulation.course import save_files
 from tests.helpers import dataset_of, edited, wait_for
 from tests.servers import free_port
+
+DOCS = Path(__file__).parents[1] / "docs"
 
 
 def couchside(*arguments, **options):
@@ -55,11 +58,15 @@ def test_adapt_exits_0_with_a_flag_for_another_patients_id(case, fraction, tmp_p
     assert dataset_of((tmp_path / "RS.dcm").read_bytes()).StructureSetLabel.endswith("REVIEW")
 
 
-def test_the_documented_python_example_runs(case, monkeypatch, capsys):
-    page = (Path(__file__).parents[1] / "docs" / "adapt.md").read_text()
+def test_the_documented_python_examples_run(case, monkeypatch, capsys):
+    page = (DOCS / "python.md").read_text()
     monkeypatch.chdir(case)
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
-    assert capsys.readouterr().out.startswith("passed") and (case / "today" / "RS.dcm").exists()
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, {})
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("passed") and lines[-2].startswith("1 passed") and "week2.zip" in lines[-1]
+    assert (case / "today" / "RS.dcm").exists() and (case / "course" / "trend.png").exists()
+    assert [name for name in library.__all__ if f"`{name}" not in page or not getattr(library, name)] == []
 
 
 def test_real_pancreas_is_better_than_the_clinics_alignment_and_flagged(real_data, tmp_path):

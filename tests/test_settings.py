@@ -154,5 +154,5 @@ def test_a_table_in_a_variable_is_json_and_other_variables_add_to_it(monkeypatch
         monkeypatch.setenv(name, value)
     assert load_settings() == Settings(destinations={"tps": {"address": "A@b:1", "senders": ["A", "B"]}})
     monkeypatch.setenv("COUCHSIDE_ARCHIVE", "{address: 'A@b:1'}")
-    with pytest.raises(InputError, match="COUCHSIDE_ARCHIVE: a table in a variable must be JSON"):
+    with pytest.raises(InputError, match="archive"):
         load_settings()

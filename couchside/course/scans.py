@@ -24,7 +24,7 @@ class Folder:
     def read(cls, path: Path, keep: bool) -> "Folder":
         damage: list[InputError] = []
         try:
-            return cls(path, read_folder(path), damage)  # SHIM
+            return cls(path, read_folder(path, keep=keep, damaged=damage.append), damage)
         except (InputError, OSError) as error:
             return cls(path, [], [error])
 

@@ -1,15 +1,13 @@
 """Read the settings, and name each mistake by its key."""
 
 import difflib
-import json
 import os
 import tomllib
-from collections.abc import Iterator
-from functools import reduce
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
+from pydantic._internal._utils import deep_update  # as pydantic-settings merges its sources
 
 from couchside.errors import InputError
 from couchside.settings.schema import FILE_VARIABLE, PREFIX, Settings
@@ -75,30 +73,27 @@ def _describe(mistake: Any) -> str:
     return ": ".join(filter(None, [".".join(keys), cause.removeprefix("Value error, ")]))
 
 
-def _variables(mistakes: list[str]) -> Iterator[dict[str, Any]]:
-    """Yield what each variable sets, a whole table before its keys.
-
-    pydantic-settings would do this too, but its import takes a tenth of `couchside cases`.
-    """
-    for name in sorted((name for name in os.environ if name.upper().startswith(PREFIX)), key=str.upper):
-        keys, value = name[len(PREFIX) :].lower().split("__"), os.environ[name].strip()
-        if not (field := Settings.model_fields.get(keys[0])):
-            # Only near misses count, since container platforms make up variables from a service's name.
-            if near := difflib.get_close_matches(keys[0], Settings.model_fields, 1, 0.8):
-                mistakes.append(f"{name}: there is no such setting (did you mean {near[0]}?)")
-        elif value:
-            try:
-                setting = json.loads(value) if table_of(field.annotation) and value[0] == "{" else value
-            except ValueError:
-                mistakes.append(f"{name}: a table in a variable must be JSON")
-            else:
-                yield reduce(lambda inner, key: {key: inner}, reversed(keys), setting)
+def _variable_keys() -> dict[str, str]:
+    ours = (name for name in os.environ if name.upper().startswith(PREFIX))
+    return {name: name[len(PREFIX) :].lower().split("__")[0] for name in ours}
 
 
-def _merged(under: Any, over: Any) -> Any:
-    if not (isinstance(under, dict) and isinstance(over, dict)):
-        return over
-    return under | {key: _merged(under.get(key), value) for key, value in over.items()}
+def _misspelt_variables() -> list[str]:
+    """Only near misses count, since container platforms make up variables from a service's name."""
+    return [
+        f"{name}: there is no such setting (did you mean {near[0]}?)"
+        for name, key in _variable_keys().items()
+        if key not in Settings.model_fields
+        and (near := difflib.get_close_matches(key, Settings.model_fields, 1, 0.8))
+    ]
+
+
+def _from_variables() -> dict[str, Any]:
+    if Settings.model_fields.keys().isdisjoint(_variable_keys().values()):
+        return {}  # pydantic-settings is slow to import
+    from couchside.settings.variables import read_variables
+
+    return read_variables()
 
 
 def load_settings(config: Path | None = None, **overrides: Any) -> Settings:
@@ -107,9 +102,9 @@ def load_settings(config: Path | None = None, **overrides: Any) -> Settings:
     The file is `config`, or else the one that COUCHSIDE_CONFIG names, or else ./couchside.toml if it exists.
     """
     path = config or os.environ.get(FILE_VARIABLE) or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
-    mistakes: list[str] = []
     given = {key: value for key, value in overrides.items() if value is not None}
-    values = reduce(_merged, [*_variables(mistakes), given], _read_file(Path(path)) if path else {})
+    values = deep_update(_read_file(Path(path)) if path else {}, _from_variables(), given)
+    mistakes = _misspelt_variables()
     try:
         settings = Settings.model_validate(values)
     except ValidationError as error:
