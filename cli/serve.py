@@ -58,7 +58,7 @@ def demo(out: Path, reopen: bool) -> None:
 @click.command(epilog=examples("couchside migrate"))
 @store_options
 def migrate(**overrides: Any) -> None:
-    """Make the tables, or bring them up to this release. `serve` does this by itself."""
+    """Make the tables, or bring them up to date. `serve` does this by itself."""
     from cli import service
     from couchside.settings import load_settings
 

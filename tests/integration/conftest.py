@@ -16,3 +16,11 @@ def stack(request, tmp_path_factory):
     options = getattr(request.module, "STACK", {})
     with PROFILES[request.param](tmp_path_factory.mktemp(request.param), **options) as stack:
         yield stack
+
+
+@pytest.fixture
+def local(stack):
+    """The stack, for a test that looks at its files or inside its processes."""
+    if isinstance(stack, Containers):
+        pytest.skip("a container's files and memory are out of reach")
+    return stack

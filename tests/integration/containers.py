@@ -56,7 +56,8 @@ class Containers(Stack):
         self._compose("build")
         self._compose("up", "--detach", "scanner")
         (network,) = self._inspect("scanner")["NetworkSettings"]["Networks"].values()
-        self._write_settings(network["IPAddress"], "planning:11113")
+        # What this machine sends to the published port comes from the gateway.
+        self._write_settings([network["IPAddress"], network["Gateway"]], "planning:11113")
         self._compose("up", "--detach", "--scale", f"compute={len(self.workers)}")
 
     def stop(self, *names):
@@ -81,7 +82,9 @@ class Containers(Stack):
     def _main(self, name):
         with suppress(psutil.NoSuchProcess):
             if init := self._inspect(name)["State"]["Pid"]:
-                return min(children_of(psutil.Process(init), False), key=psutil.Process.create_time, default=None)
+                return min(
+                    children_of(psutil.Process(init), False), key=psutil.Process.create_time, default=None
+                )
 
     def _signal(self, name, processes, number):
         """From inside, since Docker restarts no container that `docker kill` has ended."""

@@ -19,7 +19,7 @@ class Embedded(LocalStack):
     def _bring_up(self):
         assert self.workers == ["compute"]
         port = self.ports["planning"]
-        self._write_settings("127.0.0.1", f"127.0.0.1:{port}")
+        self._write_settings(["127.0.0.1"], f"127.0.0.1:{port}")
         self.configure(data=self.data, dicom_port=self.dicom_port, http_port=self.http_port)
         self.variables = self.environment | {"COUCHSIDE_CONFIG": str(self.site / "couchside.toml")}
         self._open_database(None)

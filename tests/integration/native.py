@@ -57,7 +57,7 @@ class Native(LocalStack):
 
     def _bring_up(self):
         self._services = read_services(read_variables(self.folder / ".env"))
-        self._write_settings("127.0.0.1", f"127.0.0.1:{self.ports['planning']}")
+        self._write_settings(["127.0.0.1"], f"127.0.0.1:{self.ports['planning']}")
         self._add_postgres()
         command, environment = self.service("redis")
         place = ["--bind", self.address, "--port", str(self.ports["redis"])]

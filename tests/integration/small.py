@@ -15,7 +15,7 @@ from couchside.simulation.scanner import cone_beam_ct, planning_ct, scanner_grid
 
 ORGAN = "Glnd_Submand_L"
 _LEVEL_MM = -34
-_ID = b"SECRET-000000000"
+TEMPLATE_ID = "SECRET-000000000"
 _UID = re.compile(rb"2\.25\.\d{20,}")
 
 
@@ -26,27 +26,34 @@ def _templates():
     ct, structures = planning_ct(planned, scanner_grid((0, 0, _LEVEL_MM), (80, 80, 28), (2.5, 2.5, 3)), rng)
     motion = daily_motion(phantom, rng, phantom.isocentre, severity=0.3)
     grid = scanner_grid((0, 0, _LEVEL_MM - phantom.isocentre[2]), (80, 80, 20), (2.75, 2.75, 3))
-    slices = ct_files(ct, _ID.decode(), study, "CT simulator")
-    scan = ct_files(cone_beam_ct(phantom, motion, grid, rng, 0.5), _ID.decode(), study, "Cone-beam CT")
+    slices = ct_files(ct, TEMPLATE_ID, study, "CT simulator")
+    # A model of its own, or it would be flagged as short beside other tests' scans.
+    scan = ct_files(cone_beam_ct(phantom, motion, grid, rng, 0.5), TEMPLATE_ID, study, "Small cone-beam CT")
     return [*slices, structure_file(structures, slices)], scan
 
 
+def renamed(files, patient_id):
+    """Return simulated files with new UIDs, and this ID in place of `TEMPLATE_ID`. No length changes."""
+
+    @cache
+    def fresh(old):
+        return old[:-18] + b"%018d" % secrets.randbelow(10**18)
+
+    ids = TEMPLATE_ID.encode(), patient_id.encode()
+    return [_UID.sub(lambda found: fresh(found[0]), data).replace(*ids) for data in files]
+
+
+def new_id():
+    return f"SECRET-{secrets.randbelow(10**9):09}"
+
+
 class SmallPatient:
-    """Has an `id` and a `plan` of its own. Files are a template's, with new UIDs of the same length."""
+    """Has an `id` and a `plan` of its own."""
 
     def __init__(self):
-        self.id = f"SECRET-{secrets.randbelow(10**9):09}"
-        self.plan = self._renamed(_templates()[0])
+        self.id = new_id()
+        self.plan = renamed(_templates()[0], self.id)
 
     def scan(self):
         """Return a new CBCT's slices, in a frame of reference of its own."""
-        return self._renamed(_templates()[1])
-
-    def _renamed(self, files):
-        @cache
-        def fresh(old):
-            return old[:-18] + b"%018d" % secrets.randbelow(10**18)
-
-        return [
-            _UID.sub(lambda found: fresh(found[0]), data).replace(_ID, self.id.encode()) for data in files
-        ]
+        return renamed(_templates()[1], self.id)

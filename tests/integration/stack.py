@@ -89,9 +89,9 @@ class Stack(ABC):
     def __exit__(self, *_):
         self.cleanup.close()
 
-    def _write_settings(self, scanner_address, planning_address):
+    def _write_settings(self, scanner_addresses, planning_address):
         usual = {
-            "allowed_senders": [f"{title}@{scanner_address}" for title in SCANNERS],
+            "allowed_senders": [f"{title}@{address}" for title in SCANNERS for address in scanner_addresses],
             "send_to": f"TPS@{planning_address}",
         }
         self.settings = usual | self.settings
