@@ -2,7 +2,8 @@
 
 plan/        the planning CT and its structure set
 cbct/        the day's scan
-truth.npz    `affine` (index to LPS), `field_of_view` or `scored`, and one mask per organ, on the CBCT's grid
+truth.npz    `affine` (index to LPS), `field_of_view` or `scored`, and one mask per organ, on the CBCT's grid;
+             for timing, `isocentre`: about where the CBCT's origin lies in the plan
 motion.npz   optional: matching LPS points in the body, `cbct` and `plan`
 """
 
@@ -49,8 +50,9 @@ def make_case(folder: Path, seed: int) -> Path:
     grid = fraction.volume.grid
     seen = find_field_of_view(fraction.volume, "CBCT").depth_on(grid, cpu) > 0
     masks = {name: (fraction.motion.pull(patient.organs[name].distance, grid) < 0).numpy() for name in SCORED}
+    places = {"affine": grid.affine, "isocentre": patient.isocentre}
     np.savez_compressed(
-        folder / "truth.npz", allow_pickle=False, affine=grid.affine, field_of_view=seen.numpy(), **masks
+        folder / "truth.npz", allow_pickle=False, field_of_view=seen.numpy(), **places, **masks
     )
     points = grid_points(grid, cpu)[seen][::997]
     points = points[patient.hu.sample(fraction.motion(points), -1000) > -300]

@@ -4,10 +4,12 @@ It is given a 2 mm grid, the field of view and a start within a few mm, and only
 """
 
 import time
+from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
 
+from couchside.dicom.inputs import read_cbct, read_folder, read_plan
 from couchside.geometry import Array, Volume
 
 _GRID_MM = 2.0
@@ -35,7 +37,13 @@ def _middle(image: sitk.Image) -> tuple[float, ...]:
     return tuple(image.TransformContinuousIndexToPhysicalPoint(np.divide(image.GetSize(), 2).tolist()))
 
 
-def time_simpleitk(ct: Volume, cbct: Volume, seen: Array, isocentre: Array) -> float:
+def time_peer(case: Path) -> float:
+    ct, cbct = read_plan(read_folder(case / "plan")).ct.volume, read_cbct(read_folder(case / "cbct")).volume
+    truth = np.load(case / "truth.npz")
+    return _time_simpleitk(ct, cbct, truth["field_of_view"], truth["isocentre"])
+
+
+def _time_simpleitk(ct: Volume, cbct: Volume, seen: Array, isocentre: Array) -> float:
     """Return the seconds that it takes. `isocentre` is where the CBCT's origin lies in the plan."""
     fixed = _reduce(_image(cbct.array.astype(np.float32), cbct.grid.affine), _GRID_MM)
     mask = sitk.Resample(

@@ -6,19 +6,17 @@ The case is the phantom's, with a CBCT of 93 slices of 512 x 512, adapted and se
 import argparse
 import shutil
 import tempfile
-from dataclasses import replace
-from itertools import cycle, islice
 from statistics import median
 
 import numpy as np
 from playwright.sync_api import Browser, Page, sync_playwright
 
+from benchmarks.sizes import with_copies
 from cli.demo import free_ports
 from cli.supervisor import Supervisor
 from couchside.settings import Address, Settings
 from couchside.simulation.course import Course, structure_file
 from couchside.simulation.phantom import make_phantom
-from couchside.structures import Structure
 from db import users
 from db.models import Role
 from workers.export import send
@@ -38,17 +36,6 @@ _SCROLL = """async (canvas) => {
   }
   return times;
 }"""
-
-
-def _many(structures: list[Structure]) -> list[Structure]:
-    """Fill a plan up with shifted copies of its structures."""
-    rng, more = np.random.default_rng(0), islice(cycle(structures), _STRUCTURES - len(structures))
-    copies = []
-    for number, each in enumerate(more):
-        shift = [*rng.uniform(-12, 12, 2), 0]
-        loops = [loop + shift for loop in each.loops]
-        copies.append(replace(each, name=f"Copy{number}", roi_type="ORGAN", loops=loops))
-    return structures + copies
 
 
 def _wait_for_view(page: Page, url: str) -> None:
@@ -103,7 +90,7 @@ def main() -> None:
     if not (chromium := shutil.which("chromium")):
         raise SystemExit("chromium is not installed")
     course = Course(make_phantom(0), "BENCHMARK", given.pixels)
-    plan = [*course.ct_files, structure_file(_many(course.structures), course.ct_files)]
+    plan = [*course.ct_files, structure_file(with_copies(course.structures, _STRUCTURES), course.ct_files)]
     dicom_port, http_port = free_ports(2)
     with tempfile.TemporaryDirectory() as data, sync_playwright() as playwright:
         settings = Settings.isolated(data=data, dicom_port=dicom_port, http_port=http_port)
