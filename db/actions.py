@@ -28,8 +28,9 @@ from db.models import (
     SeriesState,
     ViewState,
 )
+from db.repairs import try_again
 from db.same_day import later_scan
-from db.transitions import lock_exports, move_case, move_plan, start_export
+from db.transitions import lock_exports, start_export
 from db.views import queue_view
 
 
@@ -115,10 +116,7 @@ def retry_case(database: Database, case_id: int, actor: str) -> None:
         if case.state is not CaseState.FAILED and not failed:
             raise InputError(f"case {case_id} has not failed: it waits for its plan")
         note(session, "case_retried", actor, case_id)
-        for plan in failed:
-            move_plan(session, plan, PlanState.WAITING_FOR_CT, ["it is being tried again"])
-        case.plan = None
-        move_case(session, case, CaseState.WAITING_FOR_PLAN, ["It is being tried again."])
+        try_again(session, failed, [case])
 
 
 def resend_case(

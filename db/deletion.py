@@ -1,8 +1,9 @@
 """Delete a patient: every row, file and refused object, and what the audit trail says of them.
 
-Files go before the rows are committed. So after a crash the patient is still listed, and deleting
-them again finishes the work. A note in `deleted/` has `finish_deletions` look at the folder for a
-day more, in case a worker that was cut off still writes there.
+A patient's folder goes before the rows are committed. So after a crash they are still listed, and
+deleting them again does the rest. Notes in `deleted/` tell `finish_deletions` what is left after the
+commit: refused objects, the database's free space, and a day's watch on the folder, in case a worker
+that was cut off still writes there.
 """
 
 import time
@@ -162,17 +163,14 @@ def _remove(folder: Path, paths: Iterable[Path]) -> None:
 
 def _delete_files(files: FileStore, folders: set[str], found: Holdings) -> None:
     notes = files.make_folder(_NOTES)
-    for name in (*folders, _UNSCRUBBED):
+    for name in (*folders, *(each.path.name for each in found.refused), _UNSCRUBBED):
         (notes / name).touch()
     sync(notes)
-    for each in found.refused:
-        each.path.unlink(missing_ok=True)
-        sync(each.path.parent)
     for folder in folders:
         _remove(files.root / folder, list((files.root / folder).glob("*")))
     # The listener may have filed an object this moment. It waits for our lock, and then records it anew.
     for each in unrecorded.incoming(files):
-        if each.folder in folders and each.path.name.count("-"):
+        if each.folder in folders and "-" in each.path.name:  # else it is still being written
             with suppress(FileNotFoundError):
                 files.put(each.folder, each.path.read_bytes())
 
@@ -225,23 +223,38 @@ def _scrub(database: Database) -> None:
             raise BusyError("another program is reading the database, so its log cannot be emptied")
 
 
+def _remove_late_files(database: Database, folder: str) -> None:
+    # In this order: a received file is in the inbox until its patient is in the database.
+    late = list((database.files.root / folder).glob("*"))
+    if late and not any(each.folder == folder for each in unrecorded.incoming(database.files)):
+        with database.read() as session:
+            patients = session.execute(select(m.Patient.dicom_id, m.Patient.issuer)).all()
+        if folder not in (patient_folder(*each) for each in patients):
+            _remove(database.files.root / folder, late)
+
+
+def _remove_refused(database: Database, name: str) -> None:
+    """Only its bytes tell whose its refusal is, so it stays until that row has gone."""
+    with database.read() as session:
+        if not session.scalar(select(m.Refusal.id).filter_by(file=name)):
+            database.files.remove(name)
+            sync(database.files.make_folder("refused"))
+
+
 def finish_deletions(database: Database) -> None:
-    """Remove what was written for a patient after their deletion, and what the database keeps of them."""
-    files = database.files
-    if not any(files.root.glob(f"{_NOTES}/*")):
+    """Do what the notes of deletions ask."""
+    notes = database.files.root / _NOTES
+    if not any(notes.glob("*")):
         return
     require_own_folder(database)
-    with alone(files):
-        for mark in files.root.glob(f"{_NOTES}/patient-*"):
-            # In this order: a received file is in the inbox until its patient is in the database.
-            late = list((files.root / mark.name).glob("*"))
-            if late and not any(each.folder == mark.name for each in unrecorded.incoming(files)):
-                with database.read() as session:
-                    patients = session.execute(select(m.Patient.dicom_id, m.Patient.issuer)).all()
-                if mark.name not in (patient_folder(*each) for each in patients):
-                    _remove(files.root / mark.name, late)
+    with alone(database.files):
+        for mark in notes.glob("patient-*"):
+            _remove_late_files(database, mark.name)
             if mark.stat().st_mtime < time.time() - _WATCH_SECONDS:
                 mark.unlink()
-        if (owed := files.root / _NOTES / _UNSCRUBBED).exists():
+        for mark in notes.glob("*.dcm"):
+            _remove_refused(database, f"refused/{mark.name}")
+            mark.unlink()
+        if (notes / _UNSCRUBBED).exists():
             _scrub(database)
-            owed.unlink()
+            (notes / _UNSCRUBBED).unlink()

@@ -16,7 +16,7 @@ from db.models import Installation
 if TYPE_CHECKING:
     from db.database import Database
 
-MARK, RESTORING = "installation", "restoring"
+MARK, RESTORING, _LOCK = "installation", "restoring", "maintenance.lock"
 
 
 def was_restored(session: Session, series_id: int) -> bool:
@@ -52,6 +52,7 @@ def pair(session: Session, files: FileStore) -> None:
     if not own.marked and not (files.root / MARK).exists():
         write_whole(files.root / MARK, own.name)
     _require_mark(own, files)
+    (files.root / _LOCK).touch()  # or a backup that root makes would own it
     own.marked = True
 
 
@@ -71,7 +72,7 @@ class BusyError(InputError):
 @contextmanager
 def alone(files: FileStore) -> Iterator[None]:
     """Keep backups, restores and deletions in one folder apart."""
-    with (files.root / "maintenance.lock").open("a") as lock:
+    with (files.root / _LOCK).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

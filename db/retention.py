@@ -1,9 +1,10 @@
 """Delete the patients whose course is long over, if `retention_days` is set."""
 
 import logging
-import time
 from contextlib import suppress
+from datetime import UTC
 from functools import partial
+from typing import Any
 
 from sqlalchemy import Select, delete, func, select
 from sqlalchemy.orm import Session
@@ -37,7 +38,7 @@ MOST_AT_ONCE = 10  # so that a wrong setting or clock is noticed before it has t
 _DAY, _LULL_SECONDS = 86400, 1800
 
 
-def _exists(session: Session, query: Select[int]) -> bool:
+def _exists(session: Session, query: Select[Any]) -> bool:
     return session.scalar(query.limit(1)) is not None
 
 
@@ -82,11 +83,14 @@ def _expire_refused(database: Database, days: int) -> None:
     """The refusal of a slice stays for as long as its series, which it marks as incomplete."""
     require_own_folder(database)
     with alone(database.files), database.write(slow=True) as session:
-        old = Refusal.at < now(-_DAY * days)
-        session.execute(delete(Refusal).where(old, Refusal.series_uid.not_in(select(Series.uid))))
+        since = now(-_DAY * days)
+        session.execute(
+            delete(Refusal).where(Refusal.at < since, Refusal.series_uid.not_in(select(Series.uid)))
+        )
         kept = set(session.scalars(select(Refusal.file)))
         for path in database.files.root.glob("refused/*"):
-            if f"refused/{path.name}" not in kept and path.stat().st_mtime < time.time() - _DAY * days:
+            old = path.stat().st_mtime < since.replace(tzinfo=UTC).timestamp()
+            if old and f"refused/{path.name}" not in kept:
                 path.unlink()
 
 

@@ -120,7 +120,9 @@ def issue(
     return secret
 
 
-def make_token(database: Database, name: str, label: str, days: int, actor: str, metrics: bool = False) -> str:
+def make_token(
+    database: Database, name: str, label: str, days: int, actor: str, metrics: bool = False
+) -> str:
     with database.write() as session:
         user = find(session, name)
         note(session, "token_made", actor, user=user.name, label=label, days=days, metrics=metrics)

@@ -8,6 +8,11 @@ from alembic import op
 revision = "0003"
 down_revision = "0002"
 
+_TABLES = (
+    *("patients", "series", "instances", "plans", "choices", "cases", "results", "structure_results"),
+    *("decisions", "expected_changes", "alerts", "exports", "audit_events", "users", "credentials"),
+    *("fetches", "refusals", "jobs", "login_attempts", "heartbeats"),
+)
 _LAST_DELETION = "(SELECT max(id) FROM audit_events WHERE event = 'patient_deleted')"
 
 
@@ -34,16 +39,14 @@ def _never_reuse_numbers() -> None:
     SQLite cannot add AUTOINCREMENT, nor can it stop checking foreign keys within a transaction. So
     all tables are emptied, those that refer to others first, and are then made and filled again.
     """
-    connection, found = op.get_bind(), sa.MetaData()
-    found.reflect(connection)
-    names = [table.name for table in found.sorted_tables if table.name != "alembic_version"]
+    connection = op.get_bind()
     made = connection.exec_driver_sql(
         "SELECT type, tbl_name, sql FROM sqlite_master WHERE sql NOT NULL"
     ).all()
-    for name in reversed(names):
+    for name in reversed(_TABLES):
         connection.exec_driver_sql(f"CREATE TABLE kept_{name} AS SELECT * FROM {name}")
         connection.exec_driver_sql(f"DROP TABLE {name}")
-    for name in names:
+    for name in _TABLES:
         (table,) = (sql for kind, owner, sql in made if (kind, owner) == ("table", name))
         key = f"CONSTRAINT pk_{name} PRIMARY KEY"
         assert table.count(f"{key} (id)") == 1
@@ -51,7 +54,7 @@ def _never_reuse_numbers() -> None:
         connection.exec_driver_sql(f"INSERT INTO {name} SELECT * FROM kept_{name}")
         connection.exec_driver_sql(f"DROP TABLE kept_{name}")
     for kind, owner, sql in made:
-        if kind != "table" and owner in names:
+        if kind != "table" and owner in _TABLES:
             connection.exec_driver_sql(sql)
 
 
