@@ -11,6 +11,7 @@ from couchside.settings import Settings
 from db import logins
 from db.database import Database
 from db.models import Base, CredentialKind, Role
+from db.users import METRICS_ONLY
 from review.errors import Denied
 from review.schemas import Error
 
@@ -30,13 +31,11 @@ Store = Annotated[Database, Depends(_database)]
 Configuration = Annotated[Settings, Depends(_settings)]
 Id = Annotated[int, Path(ge=1, lt=2**31)]
 _cookie = APIKeyCookie(name=COOKIE, auto_error=False, description="Needs X-CSRF-Token too, except on a GET.")
+Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-def _caller(
-    request: Request,
-    database: Store,
-    bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
-    cookie: Annotated[str | None, Depends(_cookie)],
+def identify(
+    request: Request, database: Store, bearer: Bearer, cookie: Annotated[str | None, Depends(_cookie)]
 ) -> logins.Caller:
     secret, kind = (bearer.credentials, CredentialKind.TOKEN) if bearer else (cookie, CredentialKind.SESSION)
     if not secret or not (caller := logins.identify(database, secret, kind)):
@@ -48,6 +47,12 @@ def _caller(
         and not hmac.compare_digest(given.encode(), caller.csrf.encode())
     ):
         raise Denied("the X-CSRF-Token header is missing or wrong: load the page again", "csrf")
+    return caller
+
+
+async def _caller(caller: Annotated[logins.Caller, Depends(identify)], bearer: Bearer) -> logins.Caller:
+    if bearer and bearer.credentials.startswith(METRICS_ONLY):
+        raise Denied("this token reads only /metrics", "role")
     return caller
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import uvicorn
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI, Response
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from sqlalchemy.exc import SQLAlchemyError
@@ -16,8 +16,8 @@ from couchside.settings import Settings
 from db.database import Database
 from db.heartbeats import Service, announce, missing_services
 from db.models import Role
-from review import accounts, acts, cases, course, department, errors, records, schemas
-from review.access import router_for
+from review import accounts, acts, cases, course, department, errors, metrics, records, schemas
+from review.access import Configuration, Store, identify, router_for
 from review.guard import Guard
 
 _STATIC = Path(__file__).with_name("static")
@@ -42,15 +42,19 @@ def make_app(database: Database, settings: Settings | None = None) -> FastAPI:
         return {"alive": True}
 
     @app.get("/readyz", tags=["open"])
-    def ready() -> JSONResponse:
+    def ready(database: Store) -> JSONResponse:
         """200 once a CBCT sent now would be received, adapted on warm models and exported."""
         try:
-            waiting_for = [str(service) for service in missing_services(database)]
+            waiting_for = missing_services(database)
         except SQLAlchemyError:
             waiting_for = ["database"]
         return JSONResponse(
             {"ready": not waiting_for, "waiting_for": waiting_for}, 503 if waiting_for else 200
         )
+
+    @app.get("/metrics", include_in_schema=False, dependencies=[Depends(identify)])
+    def figures(database: Store, settings: Configuration) -> Response:
+        return Response(metrics.exposition(database, settings), media_type=metrics.MEDIA_TYPE)
 
     @app.get("/", include_in_schema=False)
     def page() -> FileResponse:
