@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
+import numpy as np
 import psutil
 from sqlalchemy import select
 
@@ -27,17 +27,19 @@ from tests.integration.small import SmallPatient
 from tests.integration.stack import children_of
 
 SCANS_OF_A_PATIENT, SCANNERS = 5, 4
+WAITING = select(Job.id).filter_by(kind=JobKind.ADAPT, state=JobState.DUE)
 RESUME_SECONDS, SMALL_MEGABYTES = 30, 300
 Files = list[bytes]
 
 
 class Faults:
-    """Each fault is over, and every service is back, when its method returns."""
+    """Each fault is over, and every service is back, before the next."""
 
     def __init__(self, stack: Any, rng: random.Random) -> None:
         self.stack, self.rng = stack, rng
         self.done: Counter[str] = Counter()
         self.resumes: list[float] = []
+        self.left: list[str] = []
         self.kinds: dict[str, Callable[[], None]] = {
             "worker killed": partial(self.kill_worker, child=False),
             "worker's child killed": partial(self.kill_worker, child=True),
@@ -59,16 +61,13 @@ class Faults:
                 "PostgreSQL crashed": partial(stack.signal, "postgres", signal.SIGQUIT, alone=True),
             }
 
-    def run(self, going: Callable[[], bool]) -> None:
-        """Go through the kinds in a random order, again and again."""
-        while True:
-            for kind in self.rng.sample(list(self.kinds), len(self.kinds)):
-                time.sleep(self.rng.uniform(0.5, 3))
-                if not going():
-                    return
-                self.kinds[kind]()
-                self.done[kind] += 1
-                self.stack.wait_ready()
+    def strike(self) -> None:
+        """Each kind comes once, in a random order, before any comes again."""
+        self.left = self.left or self.rng.sample(list(self.kinds), len(self.kinds))
+        time.sleep(self.rng.uniform(0, 3))
+        self.kinds[kind := self.left.pop()]()
+        self.done[kind] += 1
+        self.stack.wait_ready()
 
     def lasting(self, fault: Any) -> None:
         with fault:
@@ -134,9 +133,10 @@ def megabytes(stack: Any) -> dict[str, float]:
 
 def lost(stack: Any, sent: Files) -> int:
     """Count the objects that are not stored as they were sent."""
-    stored = dict(rows(stack, select(Instance.header["sop_uid"].as_string(), Instance.file)))
+    query = select(Instance.series_uid, Instance.header["sop_uid"].as_string(), Instance.file)
+    stored = {(series, instance): file for series, instance, file in rows(stack, query)}
     return sum(
-        (file := stored.get(dataset.SOPInstanceUID)) is None
+        (file := stored.get((dataset.SeriesInstanceUID, dataset.SOPInstanceUID))) is None
         or dataset_of(stack.database.files.get(file)) != dataset
         for dataset in map(dataset_of, sent)
     )
@@ -167,38 +167,39 @@ def fates(stack: Any, scans: list[Files]) -> Counter[str]:
     return counts
 
 
-def run(stack: Any, cases: int, seed: int, faults: bool = True, pace_seconds: float = 2) -> dict[str, Any]:
-    """Return the figures. `violations` lists each promise that was broken."""
+def _course_of(sizes: list[float]) -> dict[str, int]:
+    _, second, _, last = np.array_split(np.repeat(sizes, 4), 4)
+    return {
+        "second quarter": round(np.median(second)),
+        "last quarter": round(np.median(last)),
+        "peak": round(max(sizes)),
+    }
+
+
+def run(stack: Any, cases: int, seed: int, faults: bool = True) -> dict[str, Any]:
+    """Send in rounds, with a scan from each scanner and one fault. `violations` lists each broken promise."""
     patients = [SmallPatient() for _ in range(0, cases, SCANS_OF_A_PATIENT)]
     scans = [patients[number // SCANS_OF_A_PATIENT].scan() for number in range(cases)]
     memory: defaultdict[str, list[float]] = defaultdict(list)
     breaking, began = Faults(stack, random.Random(seed)), time.monotonic()
 
     def treat(number: int) -> None:
-        time.sleep(max(began + number * pace_seconds - time.monotonic(), 0))
         if number % SCANS_OF_A_PATIENT == 0:
             send(stack, patients[number // SCANS_OF_A_PATIENT].plan, "SCANNER")
         send(stack, scans[number], f"LINAC{number % SCANNERS + 1}")
-        for name, size in megabytes(stack).items():
-            memory[name].append(size)
 
     with ThreadPoolExecutor(SCANNERS) as scanners:
-        sending = [scanners.submit(treat, number) for number in range(cases)]
-        if faults:
-            breaking.run(lambda: not all(each.done() for each in sending))
-        for each in sending:
-            each.result()
+        for first in range(0, cases, SCANNERS):
+            sending = scanners.map(treat, range(first, min(first + SCANNERS, cases)))
+            if faults:
+                breaking.strike()
+            list(sending)
+            stack.wait(lambda: len(rows(stack, WAITING)) <= SCANNERS)
+            for name, size in megabytes(stack).items():
+                memory[name].append(size)
     ends = fates(stack, scans)
     missing = lost(stack, [data for files in [*(p.plan for p in patients), *scans] for data in files])
-    quarter = max(cases // 4, 1)
-    sizes = {
-        name: {
-            "second quarter": round(median(each[quarter : 2 * quarter])),
-            "last quarter": round(median(each[-quarter:])),
-            "peak": round(max(each)),
-        }
-        for name, each in memory.items()
-    }
+    sizes = {name: _course_of(each) for name, each in memory.items()}
     broken = {
         f"{missing} acknowledged objects were lost": missing,
         **{
@@ -230,14 +231,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="fixes the order and the lengths of the faults")
     parser.add_argument("--profile", choices=PROFILES, default="department")
     parser.add_argument("--workers", type=int, default=1, help="compute workers, in a department")
-    parser.add_argument("--pace", type=float, default=2, help="seconds between scans")
     parser.add_argument("--no-faults", action="store_true", help="to see that memory stays flat")
     parser.add_argument("--keep", type=Path, help="a new folder for the logs")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := (given.keep or Path(scratch, "run")).resolve()).mkdir()
         with breakable(given.profile, folder, 300 + 5 * given.cases, workers=given.workers) as stack:
-            figures = run(stack, given.cases, given.seed, not given.no_faults, given.pace)
+            figures = run(stack, given.cases, given.seed, not given.no_faults)
             (folder / "all.log").write_text(stack.logs())
     if max(figures["seconds to resume after a worker's kill"], default=0) > RESUME_SECONDS:
         figures["violations"].append(f"a case took over {RESUME_SECONDS} s to resume")

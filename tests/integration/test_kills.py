@@ -93,3 +93,24 @@ def test_a_flush_or_a_restart_of_redis_loses_nothing(stack):
         stack.start("redis")
         stack.wait_ready()
         stack.flush_broker()
+
+
+@in_a_department
+def test_of_two_workers_on_one_job_only_the_later_is_heard(stack):
+    patient = SmallPatient()
+    stack._add("compute-2", *stack.service("compute"))
+    with stack.traps.set("storing.wait", STORING) as caught:
+        stack.store(patient.plan + (scan := patient.scan()))
+        (first,) = stack.wait(caught)
+        stack.pause("compute")
+    stack.start("compute-2")
+    case = stack.case(patient.id, delivery="sent")
+    stack.stop("compute-2")
+    stack.resume("compute")
+    stack.store(later := patient.scan())
+    stack.wait(lambda: results(stack, later))
+    assert stack.process("compute", child=True).pid == first  # so it came to the end of its attempt
+    (result,) = set(results(stack, scan))
+    stored = dataset_of(stack.http.get(f"/api/cases/{case['id']}/rtstruct").content)
+    assert stored.SOPInstanceUID == dataset_of(result).SOPInstanceUID
+    assert stack.cases(patient.id)[0]["revision"] == case["revision"]

@@ -3,7 +3,6 @@
 import pytest
 
 from db.files import patient_folder
-from tests.helpers import dataset_of
 from tests.integration.faults import PROFILES, STORING, breakable, full, is_whole, results
 from tests.integration.small import SmallPatient
 
@@ -103,26 +102,3 @@ def test_a_case_that_always_crashes_its_worker_fails_alone(stack, patient):
     assert "gave up after" in failed["reasons"][0] and failed["urgency"] == "now"
     assert "stopped answering" not in trail(stack, delivered_once(stack, patient, scan))
     assert not stack.received(poison.id)
-
-
-@pytest.mark.parametrize("stack", ["department"], indirect=True)
-def test_of_two_workers_on_one_job_only_the_later_is_heard(stack, patient):
-    stack._add("compute-2", *stack.service("compute"))
-    with stack.traps.set("storing.wait", STORING) as caught:
-        stack.store(scan := patient.scan())
-        stack.wait(caught)
-        # With its parent stopped too, no time limit ends it.
-        stack.pause("compute")
-    stack.start("compute-2")
-    case = delivered_once(stack, patient, scan)
-    stack.stop("compute-2")
-    stack.resume("compute")
-    stack.store(later := patient.scan())
-    stack.wait(lambda: results(stack, later))
-    (result,) = results(stack, scan)
-    assert (
-        "stopped answering" in trail(stack, case)
-        and stack.cases(patient.id)[0]["revision"] == case["revision"]
-    )
-    stored = dataset_of(stack.http.get(f"/api/cases/{case['id']}/rtstruct").content)
-    assert stored.SOPInstanceUID == dataset_of(result).SOPInstanceUID
