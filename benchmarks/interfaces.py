@@ -17,18 +17,19 @@ from pynetdicom import AE, evt
 from sqlalchemy import func, select
 
 import couchside
+from benchmarks.overhead import overhead_seconds
 from cli.demo import free_ports
 from cli.supervisor import Supervisor
 from couchside.dicom.inputs import walk
 from couchside.settings import Address, Settings
 from db import users
 from db.heartbeats import Service
-from db.models import Case, Job, JobKind, JobState, Role
+from db.models import Case, Job, JobState, Role
 from workers.export import send
 
 Figures = dict[str, float]
 PYTHON, COLD, DELIVERY = "Python, warm", "Command line, cold", "DICOM: last slice to delivery"
-OVERHEAD, WORKER_GB = "  all but the worker's computing", "Compute worker's peak, GB"
+OVERHEAD, WORKER_GB = "  queue, database and broker", "Compute worker's peak, GB"
 _PATIENCE_SECONDS = 900
 
 
@@ -99,8 +100,7 @@ class Department:
         self._wait_until_idle()
         with self.services.database.read() as session:
             newest = session.scalars(select(func.max(Case.id))).one()
-            work = select(Job.work_seconds).filter_by(kind=JobKind.ADAPT, subject_id=newest)
-            figures[OVERHEAD] = figures[DELIVERY] - (session.scalars(work).one() or 0)
+        figures[OVERHEAD] = overhead_seconds(self.services.database, newest)
         url = f"/api/cases/{newest}"
         figures["HTTP: a case, its scan and outlines"] = self._get(
             url, f"{url}/view/cbct.gz", f"{url}/outlines/final"

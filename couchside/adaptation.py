@@ -173,7 +173,3 @@ def _summary(entry: StructureReport, commissioned: bool) -> str:
     if entry.partial:
         parts.append(f"partial, {entry.seen:.1%} seen")
     return "; ".join([*parts, *entry.reasons, *entry.notes])
-
-
-def adapt_series(plan, plan_slices, cbct, *rest, **more):  # type: ignore[no-untyped-def]
-    return write_outcome(plan, plan_slices, cbct, adapt_outcome(plan, plan_slices, cbct, *rest, **more))
