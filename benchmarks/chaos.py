@@ -234,6 +234,7 @@ def main() -> None:
     parser.add_argument("--no-faults", action="store_true", help="to see that memory stays flat")
     parser.add_argument("--keep", type=Path, help="a new folder for the logs")
     given = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the services are stopped too
     with tempfile.TemporaryDirectory() as scratch:
         (folder := (given.keep or Path(scratch, "run")).resolve()).mkdir()
         with breakable(given.profile, folder, 300 + 5 * given.cases, workers=given.workers) as stack:

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 _BEAT_SECONDS = 3.0
 PAUSE_SECONDS = 1.0
 """After an error."""
+BROKER = "broker"
 
 
 class Service(StrEnum):

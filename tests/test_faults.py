@@ -20,6 +20,7 @@ from db import database as database_module
 from db import jobs, queue
 from db.database import OUTAGES
 from db.files import patient_folder
+from db.heartbeats import Service
 from db.inputs import read_objects, slice_objects
 from db.leftovers import sweep
 from db.models import Case, Result
@@ -27,7 +28,7 @@ from dicom_listener import intake
 from tests.clinic import exports
 from tests.helpers import dataset_of, only_on_sqlite, tiny_plan, tiny_series, wait_for
 from tests.servers import Receiver
-from workers import calling, plans, reconciler, tasks
+from workers import calling, plans, reconciler, tasks, watch
 from workers.tasks import SpoiltError
 
 PLAN, SLICES = tiny_plan(), tiny_series(slices=11)
@@ -235,6 +236,20 @@ def test_withdrawing_contours_that_may_have_arrived_raises_an_alert(queued, monk
             assert exports(queued) == {"send_to": "pending"}
     queued.bring(SLICES[-1:])
     assert ("do not use them" in queued.problems) == (end != "refused")
+
+
+@only_on_sqlite
+def test_a_worker_that_sleeps_through_a_job_is_found_out(queued, monkeypatch):
+    def looks(service=Service.COMPUTE):
+        return [own.is_deaf(queued.database, service) for _ in range(10)]
+
+    own, missing = watch.Watch(), ["broker"]
+    monkeypatch.setattr(watch, "missing_services", lambda _: missing)
+    assert not any(looks())
+    missing.clear()
+    with own.awake():
+        assert not any(looks())
+    assert not any(looks(Service.EXPORT)) and looks() == [False] * 9 + [True]
 
 
 def test_an_answer_is_not_lost_when_pynetdicoms_thread_fails_to_pause():

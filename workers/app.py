@@ -3,15 +3,29 @@
 import os
 import socket
 import warnings
+from importlib import import_module
+from typing import Any
 
 from celery import Celery
 from celery.exceptions import SecurityWarning
+from celery.loaders.app import AppLoader
 
 from couchside.settings import Settings
 from db.heartbeats import Service
 
 TASK = "couchside.run_job"
 _START_SECONDS = 600
+_KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 10_000}
+_REDIS = {
+    "global_keyprefix": "couchside:",
+    # No message needs restoring. And a worker whose acknowledgement fails, because Redis restarted during
+    # its job, would never take another.
+    "ack_emulation": False,
+    "socket_timeout": 10,
+    "socket_connect_timeout": 5,
+    "socket_keepalive": True,
+    "socket_keepalive_options": {getattr(socket, k): v for k, v in _KEEPALIVE.items() if hasattr(socket, k)},
+}
 _POOLS = {
     Service.COMPUTE: ["--pool=prefork", "--concurrency=1", "--prefetch-multiplier=1"],
     # Threads, so that a slow destination holds up no other. They acknowledge up to a second late.
@@ -19,8 +33,15 @@ _POOLS = {
 }
 
 
+class _Loader(AppLoader):
+    """Celery's own looks in the working folder first, where a `db` or a `dl` would pass for ours."""
+
+    def import_from_cwd(self, module: str, imp: Any = None, package: str | None = None) -> Any:
+        return import_module(module, package)
+
+
 def make_app(settings: Settings) -> Celery:
-    app = Celery("couchside", include=["workers.tasks"])
+    app = Celery("couchside", include=["workers.tasks"], loader=_Loader)
     app.conf.update(
         task_ignore_result=True,
         task_acks_late=True,
@@ -33,11 +54,7 @@ def make_app(settings: Settings) -> Celery:
         broker_connection_max_retries=None,
     )
     if settings.broker_url:
-        timeouts = {"socket_timeout": 10, "socket_connect_timeout": 5, "socket_keepalive": True}
-        app.conf.update(
-            broker_url=settings.broker_url,
-            broker_transport_options=timeouts | {"global_keyprefix": "couchside:"},
-        )
+        app.conf.update(broker_url=settings.broker_url, broker_transport_options=_REDIS)
     else:
         app.conf.update(
             broker_url="folder://localhost",

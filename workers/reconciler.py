@@ -9,7 +9,7 @@ from couchside.errors import one_line
 from couchside.settings import Settings
 from db import jobs
 from db.database import OUTAGES, Database
-from db.heartbeats import PAUSE_SECONDS, Service, announce, repeat
+from db.heartbeats import BROKER, PAUSE_SECONDS, Service, announce, repeat
 from db.leftovers import sweep
 from db.retention import tidy
 from db.schedule import survey
@@ -75,7 +75,7 @@ def run_reconciler(settings: Settings, stop: threading.Event) -> None:
     database = Database(settings)
     reconciler = Reconciler(settings, database)
     reconciler.broker.wake([])
-    announce(database, Service.RECONCILER, lambda: reconciler.broker.error and "broker")
+    announce(database, Service.RECONCILER, lambda: reconciler.broker.error and BROKER)
     # Each in a thread of its own, so that a slow webhook or disk delays no job.
     for chore, seconds in ((send_alerts, 0.5), (tidy, 600), (sweep, 3600)):
         action = partial(chore, settings, database)

@@ -25,9 +25,11 @@ from workers.app import TASK
 from workers.calling import NoAnswerError, PeerError
 from workers.compare import compare
 from workers.export import export
+from workers.watch import Watch
 
 log = logging.getLogger(__name__)
 _OF_A_CASE = (JobKind.ADAPT, JobKind.VIEW, JobKind.COMPARE)
+_watch = Watch()
 
 
 class SpoiltError(Exception):
@@ -58,6 +60,7 @@ def _start_computing(**_: Any) -> None:
         log.error("%s", error, exc_info=not isinstance(error, CouchsideError))
         os.kill(os.getppid(), signal.SIGTERM)
         os._exit(1)
+    _watch.start(database, Service.COMPUTE, os.getppid())
     leave = announce(database, Service.COMPUTE)
     worker_process_shutdown.connect(lambda **_: leave(), weak=False)  # the child runs no exit handlers
 
@@ -65,7 +68,8 @@ def _start_computing(**_: Any) -> None:
 @worker_ready.connect
 def _start_exporting(sender: Any, **_: Any) -> None:
     if Service.EXPORT in sender.app.amqp.queues.consume_from:
-        announce(_context()[1], Service.EXPORT)
+        _watch.start(database := _context()[1], Service.EXPORT, os.getpid())
+        announce(database, Service.EXPORT)
 
 
 @shared_task(name=TASK)
@@ -82,8 +86,9 @@ def run_job(service: str) -> None:
             if service == Service.COMPUTE:
                 os._exit(1)  # Celery starts a fresh child, so that the next case does not pay for this one
 
-    if not attempt(take):
-        time.sleep(PAUSE_SECONDS)
+    with _watch.awake():
+        if not attempt(take):
+            time.sleep(PAUSE_SECONDS)
 
 
 def perform(settings: Settings, database: Database, job_id: int) -> bool:

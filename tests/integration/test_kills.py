@@ -31,7 +31,7 @@ def states(stack, patient):
 
 @contextmanager
 def at_every_stage(stack):
-    """Within the block five scans stand still. After it, each must end as one delivered result."""
+    """Five scans stand still until the block ends or releases them. Each must end as one delivered result."""
     patient = SmallPatient()
     scans = sending, computing, queued, unrecorded, arriving = [patient.scan() for _ in range(5)]
     with ExitStack() as held:
@@ -52,7 +52,7 @@ def at_every_stage(stack):
         link = scanner.associate("127.0.0.1", stack.dicom_port, evt_handlers=HANDLERS)
         held.callback(link.abort)
         assert not any(link.send_c_store(dataset_of(data)).Status for data in arriving[:10])
-        yield
+        yield held.close
     stack.wait_ready()
     # Nothing that was acknowledged is sent again, but for one last slice in place of a lost release.
     stack.store(arriving[10:])
@@ -87,12 +87,15 @@ def test_a_restart_of_postgresql_loses_nothing(stack):
 
 @in_a_department
 def test_a_flush_or_a_restart_of_redis_loses_nothing(stack):
-    with at_every_stage(stack):
+    workers = [stack.process(name) for name in ("compute", "export")]
+    with at_every_stage(stack) as release:
         stack.stop("redis")
+        release()  # jobs end while their messages cannot be acknowledged
         stack.wait(lambda: "broker" in stack.http.get("/readyz").json()["waiting_for"])
         stack.start("redis")
         stack.wait_ready()
         stack.flush_broker()
+    assert workers == [stack.process(name) for name in ("compute", "export")]
 
 
 @in_a_department
