@@ -2,7 +2,6 @@
 
 import getpass
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +95,6 @@ def corrections(out: Path, **overrides: Any) -> None:
     require_writable(out)
     with database.write() as session:
         note(session, "corrections_exported", getpass.getuser())
-    os.umask(0o077)
     for name, data in track(training_files(database), "Copying files"):
         (path := out / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)

@@ -1,6 +1,5 @@
 """The commands that bring in scans which no one sends."""
 
-import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import date, datetime
@@ -29,7 +28,6 @@ def _inbox(settings: "Settings") -> Iterator["Inbox"]:
     from dicom_listener.inbox import Inbox
     from dicom_listener.intake import look_at_due_patients
 
-    os.umask(0o077)
     database = Database(settings)
     database.migrate()
     with closing(Inbox(database, settings.idle_seconds)) as inbox:

@@ -1,7 +1,6 @@
 """The commands that say who may use the review page and its API."""
 
 import getpass
-import os
 import sys
 from typing import Any
 
@@ -38,7 +37,6 @@ def add(name: str, role: str, no_password: bool, **overrides: Any) -> None:
     from db.users import add_user
 
     password, database = None if no_password else _password(), Database(load_settings(**overrides))
-    os.umask(0o077)
     database.migrate()
     add_user(database, name, Role(role), password, getpass.getuser())
     click.echo(f"Added the {role} {name} to {database.engine.url}.")

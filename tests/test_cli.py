@@ -107,6 +107,9 @@ def test_serve_stops_and_names_a_port_in_use(tmp_path):
 
 
 def test_demo_sends_one_case_draws_both_and_holds_the_other_for_review(tmp_path):
+    for name in ("cli", "db", "dicom_listener", "dl", "review", "workers"):  # the user's own, where they work
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text("raise SystemExit('the working folder was imported')")
     clinics = {"COUCHSIDE_DATABASE_URL": f"sqlite:///{tmp_path}/clinic.db"}
     result = couchside("demo", cwd=tmp_path, env=os.environ | clinics, stdin=subprocess.DEVNULL)
     assert result.returncode == 0, result.stderr
