@@ -64,7 +64,7 @@ def list_users(database: Store) -> list[UserRow]:
 @admin.post("/users")
 def set_user(given: SetUser, caller: Caller, database: Store) -> UserRow:
     """Add or change a user."""
-    name, role = users.name_key(given.name), Role(given.role) if given.role else None
+    name, role = users.name_key(given.name), given.role
     if name == caller.name and (given.disabled or role not in (None, Role.ADMIN)):
         raise FieldError("name", "you cannot take away your own access")
     if any(user.name == name for user in list_users(database)):

@@ -1,9 +1,11 @@
 """What a person does about a case. Each answers with the case as it then is."""
 
+from typing import Annotated
+
+from fastapi import Depends
 from sqlalchemy import update
 
 from db import actions, choices, decisions, views
-from db.database import Database
 from db.models import Alert, Case, Role, Series
 from review.access import Caller, Configuration, Id, Store, found, router_for
 from review.rows import case_detail
@@ -12,9 +14,12 @@ from review.schemas import CaseDetail, ChoosePlan, Decide, Dismiss, Resend
 ROUTERS = viewer, reviewer = router_for(Role.VIEWER), router_for(Role.REVIEWER)
 
 
-def _case(database: Database, case_id: int) -> Case:
+def _case(id: Id, database: Store) -> Case:
     with database.read() as session:
-        return found(session, Case, case_id)
+        return found(session, Case, id)
+
+
+Named = Annotated[Case, Depends(_case)]
 
 
 @viewer.post("/cases/{id}/opened", status_code=204)
@@ -29,26 +34,26 @@ def mark_opened(id: Id, caller: Caller, database: Store) -> None:
 
 
 @reviewer.post("/cases/{id}/decision")
-def decide(id: Id, given: Decide, caller: Caller, database: Store, settings: Configuration) -> CaseDetail:
+def decide(
+    case: Named, given: Decide, caller: Caller, database: Store, settings: Configuration
+) -> CaseDetail:
     """Approve, release for editing, or reject the revision that the reviewer saw."""
-    decisions.decide(
-        database, settings, _case(database, id).id, caller.name, decisions.Verdict(**given.model_dump())
-    )
-    return case_detail(database, id)
+    decisions.decide(database, settings, case.id, caller.name, decisions.Verdict(**given.model_dump()))
+    return case_detail(database, case.id)
 
 
 @reviewer.post("/cases/{id}/choose")
-def choose_plan(id: Id, given: ChoosePlan, caller: Caller, database: Store) -> CaseDetail:
+def choose_plan(case: Named, given: ChoosePlan, caller: Caller, database: Store) -> CaseDetail:
     """Give a held case its plan."""
-    choices.choose_plan(database, _case(database, id).id, given.plan, caller.name)
-    return case_detail(database, id)
+    choices.choose_plan(database, case.id, given.plan, caller.name)
+    return case_detail(database, case.id)
 
 
 @reviewer.post("/cases/{id}/accept")
-def accept_scan(id: Id, caller: Caller, database: Store) -> CaseDetail:
+def accept_scan(case: Named, caller: Caller, database: Store) -> CaseDetail:
     """Use the case's incomplete CBCT as it stands. Its result is flagged."""
-    actions.accept_series(database, _case(database, id).series_id, caller.name)
-    return case_detail(database, id)
+    actions.accept_series(database, case.series_id, caller.name)
+    return case_detail(database, case.id)
 
 
 @reviewer.post("/series/{id}/accept", status_code=204)
@@ -60,22 +65,22 @@ def accept_series(id: Id, caller: Caller, database: Store) -> None:
 
 
 @reviewer.post("/cases/{id}/retry")
-def retry(id: Id, caller: Caller, database: Store) -> CaseDetail:
+def retry(case: Named, caller: Caller, database: Store) -> CaseDetail:
     """Try a failed case, or its failed view, again."""
-    actions.retry_case(database, _case(database, id).id, caller.name)
-    return case_detail(database, id)
+    actions.retry_case(database, case.id, caller.name)
+    return case_detail(database, case.id)
 
 
 @reviewer.post("/cases/{id}/resend")
-def resend(id: Id, caller: Caller, database: Store, given: Resend | None = None) -> CaseDetail:
+def resend(case: Named, caller: Caller, database: Store, given: Resend | None = None) -> CaseDetail:
     """Send the final set again, or now if it was held. This never releases a flagged case."""
     given = given or Resend()
-    actions.resend_case(database, _case(database, id).id, caller.name, given.destination, given.confirm_stale)
-    return case_detail(database, id)
+    actions.resend_case(database, case.id, caller.name, given.destination, given.confirm_stale)
+    return case_detail(database, case.id)
 
 
 @reviewer.post("/cases/{id}/dismiss")
-def dismiss(id: Id, caller: Caller, database: Store, given: Dismiss | None = None) -> CaseDetail:
+def dismiss(case: Named, caller: Caller, database: Store, given: Dismiss | None = None) -> CaseDetail:
     """Move a held, failed or undelivered case to the quiet list."""
-    actions.dismiss_case(database, _case(database, id).id, caller.name, given.comment if given else "")
-    return case_detail(database, id)
+    actions.dismiss_case(database, case.id, caller.name, given.comment if given else "")
+    return case_detail(database, case.id)

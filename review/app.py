@@ -16,7 +16,19 @@ from couchside.settings import Settings
 from db.database import Database
 from db.heartbeats import Service, announce, missing_services
 from db.models import Role
-from review import accounts, acts, cases, course, department, errors, metrics, records, schemas
+from review import (
+    accounts,
+    acts,
+    cases,
+    corrections,
+    course,
+    department,
+    errors,
+    metrics,
+    records,
+    report,
+    schemas,
+)
 from review.access import Configuration, Store, identify, router_for
 from review.guard import Guard
 
@@ -67,7 +79,7 @@ def make_app(database: Database, settings: Settings | None = None) -> FastAPI:
         """This schema. Each operation's tag is the role that it needs."""
         return app.openapi()
 
-    for module in (accounts, cases, acts, course, department, records):
+    for module in (accounts, cases, acts, course, department, corrections, records, report):
         for router in module.ROUTERS:
             app.include_router(router)
     app.include_router(about)

@@ -1,7 +1,7 @@
 """The queue, and all that can be read of a case."""
 
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from fastapi import HTTPException, Query, Response
@@ -16,20 +16,12 @@ from db.files import FileStore
 from db.heartbeats import missing_services
 from db.models import Case, CaseState, Role, now
 from review.access import Caller, Id, Store, found, router_for
+from review.downloads import download, giving
 from review.rows import case_detail, case_rows
 from review.schemas import CaseDetail, Outline, Outlines, Problem, Queue, QueueQuery, Which
 
 ROUTERS = (viewer,) = (router_for(Role.VIEWER),)
 _BYTES = "application/octet-stream"
-
-
-def giving(media_type: str) -> dict[str, Any]:
-    """Return the options of a route that answers with a file."""
-    return {"response_class": Response, "responses": {200: {"content": {media_type: {}}}}}
-
-
-def download(name: str) -> dict[str, str]:
-    return {"Content-Disposition": f'attachment; filename="{name}"'}
 
 
 @viewer.get("/cases")
@@ -50,7 +42,7 @@ def list_cases(given: Annotated[QueueQuery, Query()], database: Store) -> Queue:
             open=open_,
             quiet=quiet,
             machines=search.machines(session),
-            services_down=[str(service) for service in missing_services(database)],
+            services_down=missing_services(database),
         )
 
 

@@ -62,7 +62,7 @@ def _fractions(session: Session, patient: Patient) -> list[Fraction]:
                 "number": days.index(day_of(case.series)) + 1,
                 "scanned": case.series.scanned,
                 "received": case.created_at,
-                "state": str(case.state),
+                "state": case.state,
                 "plan": case.plan.structure_set_id,
                 "stale": case.stale_by is not None,
                 "structures": {

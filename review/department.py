@@ -1,4 +1,4 @@
-"""The department's figures, and how the scores held against contours that came back."""
+"""The department's figures."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -8,14 +8,11 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 from fastapi import Query
 from sqlalchemy import select
-from sqlalchemy.orm import joinedload
 
-from db.corrections import RETURNED
-from db.models import Case, CaseState, Role, StructureResult
+from db.models import Case, CaseState, Role
 from db.search import midnight
 from review.access import Store, router_for
-from review.rows import patient_row
-from review.schemas import Correction, DayFigures, Department, Figures, MachineFigures
+from review.schemas import DayFigures, Department, Figures, MachineFigures
 
 ROUTERS = (viewer,) = (router_for(Role.VIEWER),)
 Key = TypeVar("Key", str, date)
@@ -68,27 +65,3 @@ def department(database: Store, days: Annotated[int, Query(ge=1, le=731)] = 90) 
         for machine, group in _grouped(cases, lambda case: case.machine)
     ]
     return Department(total=Figures(**_figures(cases)), days=_by_day(cases), machines=machines)
-
-
-@viewer.get("/corrections")
-def list_corrections(
-    database: Store, limit: Annotated[int, Query(ge=1, le=20000)] = 2000
-) -> list[Correction]:
-    """True against predicted Dice for each organ and target that came back, the newest case first."""
-    query = select(StructureResult, Case).join(Case).where(*RETURNED, StructureResult.true_dice.is_not(None))
-    query = query.options(joinedload(Case.patient), joinedload(Case.series))
-    with database.read() as session:
-        return [
-            Correction(
-                case=case.id,
-                patient=patient_row(case.patient),
-                scanned=case.series.scanned,
-                received=case.created_at,
-                structure=row.name,
-                **{
-                    key: getattr(row, key)
-                    for key in ("true_dice", "predicted_dice", "dice_lower_bound", "threshold", "edited")
-                },
-            )
-            for row, case in session.execute(query.order_by(Case.id.desc(), StructureResult.id).limit(limit))
-        ]

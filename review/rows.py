@@ -28,7 +28,7 @@ def _summary(case: Case, rank: int) -> dict[str, Any]:
     return {
         "id": case.id,
         "revision": case.revision,
-        "state": str(case.state),
+        "state": case.state,
         "delivery": queue.delivery(case),
         "urgency": urgency,
         "patient": patient_row(case.patient),

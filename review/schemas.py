@@ -53,21 +53,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-Role = Literal["viewer", "reviewer", "admin"]
-State = Literal[
-    "waiting_for_scan",
-    "waiting_for_plan",
-    "queued",
-    "running",
-    "passed",
-    "needs_review",
-    "approved",
-    "released_for_editing",
-    "rejected",
-    "failed",
-    "superseded",
-]
-Delivery = Literal["pending", "sending", "sent", "failed", "cancelled", "held", "shadow"]
+from db.models import CaseState, ExportState, Role
+
 Remedy = Literal["review", "choose", "accept", "retry", "resend", "dismiss"]
 """`review` is opening the case. Each other is the POST of that name on the case."""
 Keep = Literal["result", "deform", "rigid", "leave_out"]
@@ -155,7 +142,7 @@ class PatientQuery(Request):
 class CaseFilter(Request):
     q: Words = ""
     """Parts of a patient's name or ID."""
-    state: State | None = None
+    state: CaseState | None = None
     machine: Words | None = None
     since: Day | None = None
     until: Day | None = None
@@ -174,8 +161,8 @@ class CaseRow(Response):
     id: int
     revision: int
     """Rises with each change of state."""
-    state: State
-    delivery: Delivery | None
+    state: CaseState
+    delivery: ExportState | None
     """The worst state of its exports."""
     urgency: Literal["now", "soon", "working", "none"]
     """`now`: it needs a person, and a patient may be on the couch. `soon`: it needs a person, but is
@@ -257,7 +244,7 @@ class StructureRow(Response):
 class ExportRow(Response):
     destination: str
     address: str
-    state: Delivery
+    state: ExportState
     delivered: bool
     remark: str | None
 
@@ -431,7 +418,7 @@ class Fraction(Response):
     """Counts the days with a scan, from 1. Two scans of one day share it."""
     scanned: str
     received: Time
-    state: State
+    state: CaseState
     plan: int
     stale: bool
     structures: dict[str, Measure]
