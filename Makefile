@@ -11,9 +11,9 @@ demo: install
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-# The integration suite against the containers. It needs Linux and a Docker engine.
+# The black-box suite against the containers. It needs Linux and a Docker engine.
 test-compose: install
-	TEST_CONTAINERS=1 $(BIN)/pytest tests/integration -k department
+	TEST_CONTAINERS=1 $(BIN)/pytest tests/integration/test_service.py -k department
 
 lint: install
 	$(BIN)/ruff check .

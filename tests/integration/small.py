@@ -16,7 +16,7 @@ from couchside.simulation.scanner import cone_beam_ct, planning_ct, scanner_grid
 ORGAN = "Glnd_Submand_L"
 _LEVEL_MM = -34
 TEMPLATE_ID = "SECRET-000000000"
-_UID = re.compile(rb"2\.25\.\d{20,}")
+_UID = re.compile(rb"(2\.25|1\.2\.826\.0\.1\.3680043\.8\.498)\.\d{20,}")  # ours, and pydicom's
 
 
 @cache

@@ -67,4 +67,6 @@ def test_a_host_that_is_cut_off_in_mid_job_loses_it_and_comes_back(cluster):
     (result,) = stack.received(patient.id)
     stored = stack.http.get(f"/api/cases/{row['id']}/rtstruct").raise_for_status()
     assert result.SOPInstanceUID.encode() in stored.content
-    assert [event["event"] for event in stack.get(f"/api/cases/{row['id']}")["events"]].count("passed") == 1
+    assert [event["event"] for event in stack.get(f"/api/cases/{row['id']}")["events"]].count(
+        "case_passed"
+    ) == 1

@@ -17,6 +17,7 @@ from tests.helpers import dataset_of, program
 from tests.integration.small import SmallPatient
 from tests.integration.stack import SCANNERS, children_of, is_gone
 from tests.integration.steps import catch_running, peak_megabytes
+from workers.calling import HANDLERS
 
 STACK = {"lease_seconds": 10}
 only_embedded = pytest.mark.parametrize("stack", ["embedded"], indirect=True)
@@ -113,7 +114,7 @@ def test_shutdown_lets_a_transfer_a_job_and_an_export_finish(stack):
     computing, _ = catch_running(stack)
     scanner, (first, *rest) = AE("SCANNER"), map(dataset_of, arriving.scan())
     scanner.add_requested_context(uid.CTImageStorage, uid.ImplicitVRLittleEndian)
-    link = scanner.associate("127.0.0.1", stack.dicom_port)
+    link = scanner.associate("127.0.0.1", stack.dicom_port, evt_handlers=HANDLERS)
     statuses = [link.send_c_store(first).Status]
 
     def page_has_closed():
