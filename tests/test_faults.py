@@ -17,7 +17,7 @@ from sqlalchemy.exc import InternalError, OperationalError
 from couchside.dicom.inputs import read_cbct
 from couchside.settings import Address
 from db import database as database_module
-from db import jobs, queue
+from db import jobs
 from db.database import OUTAGES
 from db.files import patient_folder
 from db.heartbeats import Service
@@ -219,13 +219,11 @@ def test_an_export_that_arrived_but_was_not_recorded_is_sent_again_the_same(queu
 
 @only_on_sqlite
 @pytest.mark.parametrize("end", ["killed", "silent", "refused"])
-def test_withdrawing_contours_that_may_have_arrived_raises_an_alert(queued, monkeypatch, end):
+def test_withdrawing_contours_that_may_have_arrived_raises_an_alert(queued, end):
     class Silent(Receiver):
         def _store(self, event):
-            wait_for(lambda: queue.show_case(queued.database, 1)["export"] != "sending")
-            return 0
+            event.assoc.abort()
 
-    monkeypatch.setattr(calling, "_SILENCE_SECONDS", 1 if end == "silent" else 60)
     with Silent() if end == "silent" else Receiver(status=0xA700) as tps:
         queued.configure(send_to=tps.address())
         queued.finish()

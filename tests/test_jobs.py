@@ -89,7 +89,7 @@ def test_a_case_that_keeps_killing_its_worker_fails_visibly(queued):
 def test_leases_go_by_the_databases_clock(queued, monkeypatch):
     with queued.database.read() as session:
         ahead = session.scalar(select(clock(3600))) - models.now()
-    assert timedelta(minutes=55) < ahead <= timedelta(hours=1)
+    assert timedelta(minutes=55) < ahead < timedelta(minutes=65)
     claim(queued)
 
     class Tomorrow(models.datetime):

@@ -22,6 +22,14 @@ def patient(stack):
     return patient
 
 
+def waiting_scan(stack):
+    """Its case exists before any worker starts on it."""
+    patient = SmallPatient()
+    stack.store(scan := patient.scan())
+    stack.case(patient.id, state="waiting_for_plan")
+    return patient, scan
+
+
 def says(stack, patient, text):
     return stack.wait(lambda: any(text in " ".join(row["reasons"]) for row in stack.cases(patient.id)))
 
@@ -72,9 +80,7 @@ def test_a_full_disk_refuses_loses_nothing_and_recovers(stack, patient):
 
 
 def test_a_damaged_file_is_shown_and_cured_by_sending_it_again(stack):
-    patient = SmallPatient()
-    stack.store(scan := patient.scan())
-    stack.case(patient.id, state="waiting_for_plan")
+    patient, scan = waiting_scan(stack)
     path = next((stack.data / patient_folder(patient.id, "")).glob("*.dcm"))
     path.write_bytes(path.read_bytes()[:-2] + b"\7\7")
     stack.store(patient.plan)
@@ -84,9 +90,10 @@ def test_a_damaged_file_is_shown_and_cured_by_sending_it_again(stack):
 
 
 @pytest.mark.parametrize(("trap", "cause"), [("hang", "it took over 15 s"), ("memory", "ran out of memory")])
-def test_a_worker_that_hangs_or_lacks_memory_is_replaced(stack, patient, trap, cause):
+def test_a_worker_that_hangs_or_lacks_memory_is_replaced(stack, trap, cause):
+    patient, scan = waiting_scan(stack)
     with stack.traps.set(f"once.{trap}", STORING) as caught:
-        stack.store(scan := patient.scan())
+        stack.store(patient.plan)
         case = delivered_once(stack, patient, scan)
         assert caught() and stack.process("compute", child=True).pid not in caught()
     assert cause in trail(stack, case)
