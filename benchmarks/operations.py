@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from sqlalchemy import insert, text, update
+from sqlalchemy import JSON, insert, literal, select, text, update
 
 from benchmarks.queue import TARGET_MS, fill
 from couchside.settings import Settings
@@ -25,7 +25,7 @@ from db.models import AuditEvent, Case, Instance, Patient, Result, Role, now
 from db.restore import check_backup, restore
 from review.metrics import exposition
 
-_TODAY, _SLICES, _SLICE_BYTES, _SCANS = 300, 90, 1 << 19, 20
+_TODAY, _SLICES, _SLICE_BYTES = 300, 90, 1 << 19
 _EVENTS = ("case_queued", "case_running", "case_passed", "export_sending", "export_sent")
 
 
@@ -44,7 +44,9 @@ def add_history(database: Database, count: int) -> None:
     today = range(count - _TODAY + 1, count + 1)
     with database.write(slow=True) as session:
         run = session.connection().execute
-        run(insert(AuditEvent), [{"event": e, "case_id": n + 1} for n in range(count) for e in _EVENTS])
+        for event in _EVENTS:
+            each = select(Case.id, Case.created_at, literal(event), literal({}, JSON))
+            run(insert(AuditEvent).from_select(["case_id", "at", "event", "detail"], each))
         run(
             insert(Instance),
             [slice_row(n // 30 + 1, n, f"{n}-{k}", "none") for n in today for k in range(_SLICES)],
@@ -77,11 +79,11 @@ def time_many_cases(folder: Path, count: int, url: str | None) -> float:
     return scrape
 
 
-def time_backup(folder: Path) -> None:
+def time_backup(folder: Path, scans: int) -> None:
     database, new = (Database(Settings.isolated(data=folder / name)) for name in ("live", "new"))
     database.migrate()
     own, copy = patient_folder("1", ""), folder / "backup"
-    files = [database.files.put(own, os.urandom(_SLICE_BYTES)) for _ in range(_SCANS * _SLICES)]
+    files = [database.files.put(own, os.urandom(_SLICE_BYTES)) for _ in range(scans * _SLICES)]
     with database.write() as session:
         session.execute(insert(Patient).values(dicom_id="1", issuer="", name="", search=""))
         session.execute(insert(Instance), [slice_row(1, None, file, file) for file in files])
@@ -99,11 +101,12 @@ def time_backup(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=100_000)
+    parser.add_argument("--scans", type=int, default=20, help="How many the backup has.")
     parser.add_argument("--database-url", help="An empty PostgreSQL database, in place of SQLite.")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         scrape = time_many_cases(Path(folder, "many"), given.cases, given.database_url)
-        time_backup(Path(folder))
+        time_backup(Path(folder), given.scans)
     sys.exit(scrape > TARGET_MS)
 
 

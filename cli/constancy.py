@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -65,7 +66,8 @@ class Result:
         return result
 
     def save(self, folder: Path) -> None:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.umask(0o077)
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / "report.json").unlink(missing_ok=True)  # it goes in last, so half a baseline is none
         (folder / "RS.dcm").write_bytes(self.rtstruct)
         write_whole(folder / "report.json", json.dumps(self.report, indent=1))

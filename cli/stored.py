@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from cli.failures import PartlyDone
-from cli.options import FOLDER, by_option, examples, json_option, open_database, store_options
+from cli.options import FOLDER, by_option, examples, json_option, store_options
 from cli.output import print_json, say, working
 from couchside.errors import InputError
 
@@ -36,10 +37,17 @@ def _patiently(work: Callable[[], T]) -> T:
             time.sleep(0.5)
 
 
+def _open_unchecked(overrides: dict[str, Any]) -> tuple["Database", "Settings"]:
+    from couchside.settings import load_settings
+    from db.database import Database
+
+    database = Database(settings := load_settings(**overrides))
+    click.get_current_context().call_on_close(database.engine.dispose)
+    return database, settings
+
+
 def _record_incoming(database: "Database", settings: "Settings") -> None:
     """Record what a listener that has ended left in its inbox."""
-    from contextlib import closing
-
     from dicom_listener.inbox import Inbox
     from dicom_listener.transfer import recover
 
@@ -69,12 +77,9 @@ def backup(folder: Path, verify: bool, as_json: bool, actor: str, **overrides: A
 
     A later run into the same FOLDER copies only new files, and replaces the earlier backup once it is whole.
     """
-    from couchside.settings import load_settings
     from db.backup import back_up
-    from db.database import Database
 
-    database = Database(load_settings(**overrides))
-    click.get_current_context().call_on_close(database.engine.dispose)
+    database, _ = _open_unchecked(overrides)
     database.require_tables(current=False)  # before an upgrade, they are the last release's
     with working("Backing up"):
         tally = _patiently(lambda: back_up(database, folder, actor, verify))
@@ -100,17 +105,14 @@ def restore(
 
     No result from the backup is sent until it is resent.
     """
-    from couchside.settings import load_settings
     from db import restore as restoring
-    from db.database import Database
 
     with working("Checking" if check else "Restoring"):
         if check:
             manifest, tally = restoring.check_backup(folder)
             done = "was read"
         else:
-            database = Database(settings := load_settings(**overrides))
-            click.get_current_context().call_on_close(database.engine.dispose)
+            database, settings = _open_unchecked(overrides)
             manifest, tally = restoring.restore(
                 database, folder, actor, lambda: _record_incoming(database, settings), skip_damaged
             )
@@ -150,19 +152,16 @@ def delete(
 
     The audit trail keeps who did it and the cases' numbers, and nothing of the patient.
     """
-    from couchside.settings import load_settings
     from db import deletion
     from db.installation import require_own_folder
 
     if all_issuers and issuer is not None:
         raise click.UsageError("give either --issuer or --all-issuers")
-    database, patient_id, issuer = (
-        open_database(overrides),
-        patient_id.strip(),
-        "*" if all_issuers else issuer,
-    )
+    patient_id, issuer = patient_id.strip(), "*" if all_issuers else issuer
+    database, settings = _open_unchecked(overrides)
+    database.require_tables()
     require_own_folder(database)
-    _record_incoming(database, load_settings(**overrides))
+    _record_incoming(database, settings)
     with database.read() as session:
         found = deletion.find(session, database.files, patient_id, issuer)
     if (found.patients or found.refused) and not yes:

@@ -4,13 +4,14 @@ A run only adds files until it replaces the manifest, so one that breaks off lea
 """
 
 import hashlib
+import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from itertools import count, groupby
+from itertools import compress, count, groupby
 from pathlib import Path
 from typing import Literal
 
@@ -25,6 +26,7 @@ from db.files import FileStore, folder_of, sync
 from db.installation import alone, require_own_folder, write_whole
 from db.models import Result
 
+THREADS = 4  # most of the time goes on waiting for the disk
 _OWNER, _MANIFEST = "backup-of", "manifest.json"
 
 
@@ -57,32 +59,36 @@ def _put_checked(target: FileStore, folder: str, data: bytes, suffix: str) -> st
     return name
 
 
+def by_folder(names: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+    return ((folder, list(some)) for folder, some in groupby(names, folder_of))
+
+
+def _listed(store: FileStore, folder: str) -> set[str]:
+    path = store.root / folder
+    return {f"{folder}/{entry.name}" for entry in os.scandir(path)} if path.is_dir() else set()
+
+
 def copy_files(source: FileStore, target: FileStore, names: Iterable[str], verify: bool) -> Tally:
     """Copy what the target lacks or, with `verify`, holds damaged."""
 
-    def copy(name: str) -> bool | None:
-        if target.is_sound(name) if verify else (target.root / name).exists():
-            return False
+    def copy(name: str) -> bool:
         try:
             data = source.get(name)
         except (InputError, FileNotFoundError):
-            return None
+            return False
         _put_checked(target, folder_of(name), data, Path(name).suffix)
         return True
 
     tally = Tally()
-    for name, copied in each_file(copy, names):
-        tally.files += 1
-        tally.copied += bool(copied)
-        tally.damaged += [name] * (copied is None)
+    with ThreadPoolExecutor(THREADS) as pool:
+        for folder, some in by_folder(names):
+            held = set(compress(some, pool.map(target.is_sound, some))) if verify else _listed(target, folder)
+            needed = [name for name in some if name not in held]
+            lost = [name for name, done in zip(needed, pool.map(copy, needed), strict=True) if not done]
+            tally.files += len(some)
+            tally.copied += len(needed) - len(lost)
+            tally.damaged += lost
     return tally
-
-
-def each_file(work: Callable[[str], bool | None], names: Iterable[str]) -> Iterator[tuple[str, bool | None]]:
-    """Work on a few files at once, since most of the time goes on waiting for the disk."""
-    with ThreadPoolExecutor(4) as pool:
-        for _, group in groupby(names, folder_of):
-            yield from zip(some := list(group), pool.map(work, some), strict=True)
 
 
 def store_of(folder: Path) -> FileStore:
@@ -139,6 +145,7 @@ def _copy_database(database: Database, target: FileStore) -> str:
                 snapshot.copy_rows(source, copy)
             break
     with snapshot.opened(part) as copy:
+        snapshot.list_files(copy)
         if copy.exec_driver_sql("PRAGMA quick_check").scalar() != "ok":
             raise InputError(f"the database that was written to {target.root} is damaged: check that disk")
     sync(part)
@@ -151,10 +158,10 @@ def _prune(store: FileStore, manifest: Manifest, names: Iterable[str]) -> None:
     """Remove what the manifest no longer needs, such as a deleted patient."""
     unused = set(store.root.iterdir())
     for group in ([manifest.database], manifest.incoming.values(), names):
-        for folder, some in groupby(group, folder_of):
-            unused.discard(path := store.root / folder)
-            for each in set(path.glob("*")) - {store.root / name for name in some}:
-                each.unlink()
+        for folder, some in by_folder(group):
+            unused.discard(store.root / folder)
+            for name in _listed(store, folder).difference(some):
+                store.remove(name)
     for path in unused:
         shutil.rmtree(path)
 

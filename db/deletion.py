@@ -8,7 +8,7 @@ that was cut off still writes there.
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from db.actions import note
 from db.database import Database
 from db.files import FileStore, patient_folder, sync
 from db.installation import BusyError, alone, require_own_folder
+from db.scrub import scrub
 
 EVENT = "patient_deleted"
 """The triggers let a row of the trail, or a decision, go only if the newest such event lists it."""
@@ -207,22 +208,6 @@ def has_come_back(database: Database, gone: Holdings) -> bool:
     return any(folder in arriving or (database.files.root / folder).exists() for folder in folders)
 
 
-def _scrub(database: Database) -> None:
-    """Deleted rows stay in free pages and the log of SQLite, and in the statistics of PostgreSQL."""
-    if not database.sqlite:
-        with database.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-            connection.detach()
-            connection.exec_driver_sql("SET statement_timeout = 0")
-            connection.exec_driver_sql(f"VACUUM (ANALYZE) {', '.join(m.Base.metadata.tables)}")
-        return
-    with database.sole_writer(), closing(database.engine.raw_connection()) as plain:
-        cursor = plain.cursor()
-        cursor.execute("VACUUM")
-        cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        if cursor.fetchall()[0][0]:
-            raise BusyError("another program is reading the database, so its log cannot be emptied")
-
-
 def _remove_late_files(database: Database, folder: str) -> None:
     # In this order: a received file is in the inbox until its patient is in the database.
     late = list((database.files.root / folder).glob("*"))
@@ -256,5 +241,5 @@ def finish_deletions(database: Database) -> None:
             _remove_refused(database, f"refused/{mark.name}")
             mark.unlink()
         if (notes / _UNSCRUBBED).exists():
-            _scrub(database)
+            scrub(database)
             (notes / _UNSCRUBBED).unlink()

@@ -2,7 +2,8 @@
 
 import shutil
 from collections.abc import Callable
-from itertools import chain
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, compress
 from pathlib import Path
 
 from sqlalchemy import delete, func, select, update
@@ -11,7 +12,7 @@ from sqlalchemy.orm import Session
 from couchside.errors import InputError
 from db import schema, snapshot
 from db.actions import note
-from db.backup import Manifest, Tally, copy_files, each_file, read_manifest, store_of
+from db.backup import THREADS, Manifest, Tally, by_folder, copy_files, read_manifest, store_of
 from db.database import Database
 from db.files import FileStore, sync
 from db.heartbeats import Service, missing_services
@@ -26,12 +27,11 @@ SKIPPED_NUMBERS = 10_000
 def check_backup(folder: Path) -> tuple[Manifest, Tally]:
     """Read every file of a backup against its checksum."""
     manifest, store, tally = read_manifest(folder), store_of(folder), Tally()
-    with snapshot.opened(store.root / manifest.database) as rows:
+    with snapshot.opened(store.root / manifest.database) as rows, ThreadPoolExecutor(THREADS) as pool:
         schema.revision_of(rows)
-        names = chain(manifest.incoming.values(), snapshot.file_names(rows))
-        for name, whole in each_file(store.is_sound, names):
-            tally.files += 1
-            tally.damaged += [name] * (not whole)
+        for _, some in by_folder(chain(manifest.incoming.values(), snapshot.file_names(rows))):
+            tally.files += len(some)
+            tally.damaged += compress(some, pool.map(lambda name: not store.is_sound(name), some))
     return manifest, tally
 
 

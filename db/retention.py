@@ -60,19 +60,19 @@ def has_expired(session: Session, dicom_id: str, days: int) -> bool:
         unstarted = unstarted.where(Plan.structure_set.has(Instance.received_at > last_scan))
     reasons_to_keep = (
         unstarted,
-        rows.cases.where(Case.id.in_(OPEN_IDS)),
-        select(Job.id).where(Job.state.in_([JobState.DUE, JobState.RUNNING]), rows.jobs),
         rows.instances.where(Instance.received_at > since),
         select(AuditEvent.id).where(AuditEvent.case_id.in_(rows.cases), AuditEvent.at > since),
+        select(Job.id).where(Job.state.in_([JobState.DUE, JobState.RUNNING]), rows.jobs),
+        rows.cases.where(Case.id.in_(OPEN_IDS)),
     )
     return not any(_exists(session, query) for query in reasons_to_keep)
 
 
 def expired_patients(database: Database, days: int) -> list[str]:
-    recent = select(Case.patient_id).where(Case.created_at > now(-_DAY * days))
+    active = select(Case.patient_id).where((Case.created_at > now(-_DAY * days)) | Case.id.in_(OPEN_IDS))
     found: list[str] = []
     with database.read() as session:
-        idle = select(Patient.dicom_id).where(Patient.id.not_in(recent)).order_by(Patient.id)
+        idle = select(Patient.dicom_id).where(Patient.id.not_in(active)).order_by(Patient.id)
         for dicom_id in dict.fromkeys(session.scalars(idle)):
             if len(found) < MOST_AT_ONCE and has_expired(session, dicom_id, days):
                 found.append(dicom_id)

@@ -3,7 +3,7 @@
 Tables are read from the database itself, so that those of an older release can be copied too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from sqlalchemy import URL, Connection, MetaData, NullPool, Table, create_engine
 
 from db.database import Database
 
-_NOT_COPIED = ("alembic_version", "installation", "heartbeats")
+_NOT_COPIED = ("alembic_version", "installation", "heartbeats", "stored_files")
 _BATCH = 2000
 
 
@@ -63,8 +63,8 @@ def skip_numbers(connection: Connection, count: int) -> None:
             connection.execute(text("SELECT setval(pg_get_serial_sequence(:name, 'id'), :last)"), values)
 
 
-def file_names(snapshot: Connection) -> Iterator[str]:
-    """Yield, in order, each stored file that a row names."""
+def list_files(snapshot: Connection) -> None:
+    """Add a table of the files that the rows name. Sorting them later could fill the temporary folder."""
     queries = [
         f"SELECT {column.name} FROM {table.name} WHERE {column.name} IS NOT NULL"
         for table in tables(snapshot)
@@ -72,4 +72,10 @@ def file_names(snapshot: Connection) -> Iterator[str]:
         if column.name.split("_")[-1] == "file"
     ]
     queries.append("SELECT part.value FROM results, json_each(results.parts) AS part")
-    yield from snapshot.exec_driver_sql(f"{' UNION '.join(queries)} ORDER BY 1").scalars()
+    snapshot.exec_driver_sql("CREATE TABLE stored_files (name TEXT PRIMARY KEY) WITHOUT ROWID")
+    for query in queries:
+        snapshot.exec_driver_sql(f"INSERT OR IGNORE INTO stored_files {query}")
+
+
+def file_names(snapshot: Connection) -> Iterable[str]:
+    return snapshot.exec_driver_sql("SELECT name FROM stored_files ORDER BY name").scalars()

@@ -169,13 +169,13 @@ tests:
         exp_alerts:
           - exp_labels: {severity: page}
             exp_annotations: {summary: "A known case no longer gives its known result."}
-  - interval: 5m
+  - interval: 1m  # the test starts at time 0, so this backup is ten minutes short of 36 hours old
     input_series:
-      - {series: 'couchside_last_backup_timestamp_seconds', values: 0x1000}
+      - {series: 'couchside_last_backup_timestamp_seconds', values: -129000+0x40}
     alert_rule_test:
-      - {alertname: CouchsideBackupOld, eval_time: 35h}
+      - {alertname: CouchsideBackupOld, eval_time: 9m}
       - alertname: CouchsideBackupOld
-        eval_time: 37h
+        eval_time: 30m
         exp_alerts:
           - exp_labels: {severity: ticket}
             exp_annotations: {summary: "No backup has finished for 36 hours."}

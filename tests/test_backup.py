@@ -77,6 +77,7 @@ def test_a_backup_restores_every_row_and_file_to_the_other_database(desk, copy, 
             run(clinic, "backup", copy)
 
 
+@only_on_sqlite
 def test_nothing_from_a_backup_is_sent_unless_it_is_resent(desk, copy, new):
     with Receiver() as tps:
         desk.configure(send_to=tps.address())

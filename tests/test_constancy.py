@@ -1,6 +1,7 @@
 """`couchside constancy` passes on the same result, and fails on one that has really changed."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -33,7 +34,9 @@ def test_the_phantom_holds_until_it_is_only_moved_rigidly(tmp_path, monkeypatch,
     monkeypatch.setattr(constancy, "Course", lambda *_, **__: course)
     monkeypatch.setattr(course, "fraction", lambda _: fraction)
     settings = Settings.isolated(data=tmp_path / "data", device="cpu")
+    os.umask(0o022)
     out, figures = check(settings, "--record")
+    assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
     assert not out and len(figures) > 10
     recorded = files(settings.data)
 

@@ -65,6 +65,8 @@ def test_deleting_leaves_no_byte_of_the_patient_and_all_of_another(desk):
     assert desk.get(f"/cases/{kept}") and desk.get("/problems") and desk.get("/audit", "admin")
     with pytest.raises(InputError, match="no patient with that ID"):
         run(desk.clinic, "delete", ID, "--yes")
+    run(desk.clinic, "delete", "SECRET-777", "--yes")  # which leaves the tables empty
+    assert not traces(database, others)
 
     desk.plan(patient_id="P2")  # a page that is still open must not act on this patient
     assert adapt(desk, scan(patient_id="P2")) > case and desk.call("GET", f"/cases/{case}").status_code == 404
@@ -146,7 +148,7 @@ def test_an_object_that_arrives_during_a_deletion_is_kept_whole(desk, monkeypatc
 
 
 @only_on_sqlite
-@pytest.mark.parametrize("step", ["_remove", "_scrub"])
+@pytest.mark.parametrize("step", ["_remove", "scrub"])
 def test_deleting_again_finishes_what_a_crash_left(desk, monkeypatch, step):
     _, secrets = treat(desk, ID, "Goes-Away")
     with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
