@@ -377,3 +377,20 @@ def test_a_held_case_appears_by_itself_notifies_without_a_name_and_takes_its_rem
     page.context.set_offline(False)
     page.context.clear_cookies()
     expect(page.locator("main")).to_contain_text("Your session has ended")
+
+
+def test_the_queue_does_not_take_back_the_address_of_a_page_that_is_opening(site, page):
+    enter(page, site)
+    page.get_by_label("Search").evaluate(  # leave in the very task in which the queue's next answers are read
+        """(field) => {
+          const all = Promise.all.bind(Promise);
+          Promise.all = (parts) => all(parts).then((answers) => {
+            if (answers[0]?.cases) [Promise.all, location.hash] = [all, "#/department"];
+            return answers;
+          });
+          field.value = "anyone";
+          field.dispatchEvent(new Event("input", { bubbles: true }));
+        }"""
+    )
+    expect(page.locator("main")).to_contain_text("By machine")
+    expect(page).to_have_url(re.compile("#/department$"))
