@@ -9,7 +9,8 @@ from benchmarks.cases import given_or_phantoms, parser
 from benchmarks.scoring import score_case
 from couchside.adaptation import write_outcome
 from couchside.bundle import Models, load_models
-from couchside.dicom.inputs import read_cbct, read_folder, read_plan
+from couchside.dicom.folders import read_folder
+from couchside.dicom.inputs import read_cbct, read_plan
 from couchside.evaluation import figures
 from couchside.evaluation.measure import METHODS, SERVED, Row, baseline_estimate
 from couchside.evaluation.metrics import Metrics

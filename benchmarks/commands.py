@@ -33,7 +33,7 @@ def time_commands(cases: int, repeats: int, database_url: str | None = None) -> 
     for package in ("cli", "couchside", "db"):  # as an installer leaves them
         compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     with tempfile.TemporaryDirectory() as data:
-        settings = Settings.isolated(data=data, database_url=database_url)
+        settings = Settings(data=data, database_url=database_url)
         database = Database(settings)
         database.migrate()
         if queue.list_cases(database, 1):

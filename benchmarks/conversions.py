@@ -14,7 +14,8 @@ import torch
 
 from couchside.contours.distance import signed_distance
 from couchside.contours.trace import trace_on
-from couchside.dicom.inputs import read_cbct, read_folder, read_plan
+from couchside.dicom.folders import read_folder
+from couchside.dicom.inputs import read_cbct, read_plan
 from couchside.dicom.write_structures import write_structures
 
 

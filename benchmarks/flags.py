@@ -9,7 +9,8 @@ from couchside.bundle import load_models
 from couchside.contours.margin import grow
 from couchside.contours.propagate import Contour
 from couchside.contours.trace import trace
-from couchside.dicom.inputs import PlanInput, read_cbct, read_folder, read_plan
+from couchside.dicom.folders import read_folder
+from couchside.dicom.inputs import PlanInput, read_cbct, read_plan
 from couchside.geometry import Volume
 from couchside.plan import prepare_plan
 from couchside.report import Options

@@ -20,7 +20,7 @@ import couchside
 from benchmarks.overhead import overhead_seconds
 from cli.demo import free_ports
 from cli.supervisor import Supervisor
-from couchside.dicom.inputs import walk
+from couchside.dicom.folders import walk
 from couchside.settings import Address, Settings
 from db import users
 from db.heartbeats import Service
@@ -119,7 +119,7 @@ def department(data: Path, device: str | None) -> Iterator[Department]:
     handlers = [(evt.EVT_C_STORE, lambda _: deliveries.put(time.perf_counter()) or 0)]
     receiver.start_server(("127.0.0.1", port), block=False, evt_handlers=handlers)
     destinations = {"planning": {"address": f"PLANNING@127.0.0.1:{port}", "flagged": "send"}}
-    settings = Settings.isolated(
+    settings = Settings(
         data=data, device=device, dicom_port=dicom_port, http_port=http_port, destinations=destinations
     )
     try:

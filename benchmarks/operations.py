@@ -59,7 +59,7 @@ def add_history(database: Database, count: int) -> None:
 
 
 def time_many_cases(folder: Path, count: int, url: str | None) -> float:
-    database = Database(settings := Settings.isolated(data=folder, database_url=url))
+    database = Database(settings := Settings(data=folder, database_url=url))
     database.migrate()
     if users.list_users(database):
         sys.exit("That database is in use: give an empty one.")
@@ -80,7 +80,7 @@ def time_many_cases(folder: Path, count: int, url: str | None) -> float:
 
 
 def time_backup(folder: Path, scans: int) -> None:
-    database, new = (Database(Settings.isolated(data=folder / name)) for name in ("live", "new"))
+    database, new = (Database(Settings(data=folder / name)) for name in ("live", "new"))
     database.migrate()
     own, copy = patient_folder("1", ""), folder / "backup"
     files = [database.files.put(own, os.urandom(_SLICE_BYTES)) for _ in range(scans * _SLICES)]

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
-from couchside.dicom.inputs import read_cbct, read_folder, read_plan
+from couchside.dicom.folders import read_folder
+from couchside.dicom.inputs import read_cbct, read_plan
 from couchside.geometry import Array, Volume
 
 _GRID_MM = 2.0

@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--database-url", help="An empty PostgreSQL database, in place of SQLite.")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as data:
-        settings = Settings.isolated(data=data, http_port=free_ports(1)[0], database_url=given.database_url)
+        settings = Settings(data=data, http_port=free_ports(1)[0], database_url=given.database_url)
         database = Database(settings)
         database.migrate()
         if users.list_users(database):

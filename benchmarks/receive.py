@@ -71,7 +71,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         scan, copy = given.scan or _noise(Path(scratch, "scan")), Path(scratch, "copy")
         copy.mkdir()
-        settings = Settings.isolated(data=Path(scratch, "data"), dicom_port=dicom_port, http_port=http_port)
+        settings = Settings(data=Path(scratch, "data"), dicom_port=dicom_port, http_port=http_port)
         with (
             Supervisor(settings) as services,
             orthanc(_program("Orthanc"), Path(scratch, "orthanc"), 1) as port,

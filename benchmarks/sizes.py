@@ -9,7 +9,8 @@ import numpy as np
 from pydicom.uid import generate_uid
 
 from couchside.contours.trace import trace
-from couchside.dicom.inputs import read_cbct, read_folder, read_plan
+from couchside.dicom.folders import read_folder
+from couchside.dicom.inputs import read_cbct, read_plan
 from couchside.geometry import AIR_HU, Volume
 from couchside.simulation.course import ct_files, save_files, structure_file
 from couchside.structures import Structure

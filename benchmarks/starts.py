@@ -10,7 +10,8 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from benchmarks.cases import given_or_phantoms, parser
-from couchside.dicom.inputs import read_cbct, read_folder, read_plan
+from couchside.dicom.folders import read_folder
+from couchside.dicom.inputs import read_cbct, read_plan
 from couchside.geometry import Grid, Volume, apply_affine
 from couchside.registration.images import prepare_scan
 from couchside.registration.rigid import register_rigidly

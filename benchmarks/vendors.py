@@ -19,7 +19,7 @@ import SimpleITK as sitk
 import torch
 
 from couchside.contours.distance import signed_distance
-from couchside.dicom.inputs import walk
+from couchside.dicom.folders import walk
 from couchside.dicom.objects import Kind, read_object
 from couchside.dicom.read_structures import read_structures
 from couchside.dicom.series import read_series

@@ -93,7 +93,7 @@ def main() -> None:
     plan = [*course.ct_files, structure_file(with_copies(course.structures, _STRUCTURES), course.ct_files)]
     dicom_port, http_port = free_ports(2)
     with tempfile.TemporaryDirectory() as data, sync_playwright() as playwright:
-        settings = Settings.isolated(data=data, dicom_port=dicom_port, http_port=http_port)
+        settings = Settings(data=data, dicom_port=dicom_port, http_port=http_port)
         with (
             Supervisor(settings) as services,
             playwright.chromium.launch(executable_path=chromium) as browser,

@@ -13,7 +13,7 @@ from pynetdicom.association import Association
 from pynetdicom.events import Event
 
 from couchside.dicom.elements import readable, text
-from couchside.dicom.objects import TRANSFER_SYNTAXES
+from couchside.dicom.frames import TRANSFER_SYNTAXES
 from couchside.errors import InputError
 from couchside.settings import Address, Archive, Settings
 from db import holdings

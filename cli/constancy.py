@@ -15,7 +15,8 @@ import pydicom
 from sqlalchemy import select
 
 from couchside.adaptation import Adapter, write_outcome
-from couchside.dicom.inputs import read_cbct, read_folder
+from couchside.dicom.folders import read_folder
+from couchside.dicom.inputs import read_cbct
 from couchside.dicom.read_structures import frame_of, read_structures
 from couchside.errors import InputError
 from couchside.geometry import Array, Grid

@@ -77,7 +77,7 @@ def _department(out: Path) -> Iterator[tuple[Supervisor, list[bytes]]]:
     own = {"dicom_port": dicom_port, "http_port": http_port, "send_to": f"PLANNING@127.0.0.1:{port}"}
     click.echo("Starting the listener and the workers...")
     try:
-        with Supervisor(Settings.isolated(data=out / _DATA, **own)) as services:
+        with Supervisor(Settings.model_validate(own | {"data": out / _DATA})) as services:
             yield services, delivered
     finally:
         planning_system.shutdown()

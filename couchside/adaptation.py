@@ -14,12 +14,13 @@ from pydicom.uid import generate_uid
 from couchside import pipeline
 from couchside.bundle import Models, load_models
 from couchside.contours.trace import trace_on
-from couchside.dicom.inputs import choose_set, match_reasons, plan_reasons, read_cbct, read_folder, read_plan
-from couchside.dicom.objects import Header, Kind
+from couchside.dicom.folders import read_folder
+from couchside.dicom.inputs import choose_set, match_reasons, plan_reasons, read_cbct, read_plan
+from couchside.dicom.objects import Header, Kind, scan_time
 from couchside.dicom.read_registration import couch_match
 from couchside.dicom.series import Objects, Series, loaded
 from couchside.dicom.write_registration import RegistrationWriter
-from couchside.dicom.write_structures import scan_time, write_structures
+from couchside.dicom.write_structures import write_structures
 from couchside.errors import RegistrationError
 from couchside.geometry import Array
 from couchside.plan import Plan, prepare_plan

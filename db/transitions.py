@@ -76,7 +76,7 @@ def move_case(session: Session, case: Case, state: CaseState, reasons: Sequence[
     if is_news and state in NEEDS_PERSON:
         call_for_a_person(session, case)
     session.add(AuditEvent(event=f"case_{state}", case_id=case.id, detail={"reasons": case.reasons}))
-    log.info("case %d: %s", case.id, state, extra={"case": case.id})
+    log.info("%s", state, extra={"case": case.id})
 
 
 def open_case(session: Session, series: Series) -> Case:
@@ -173,7 +173,7 @@ def withdraw_exports(session: Session, case: Case, cause: str | None) -> None:
     if cause and (reached := sorted({export.address for export in exports if may_have_left(export)})):
         alert = f"{cause} The earlier contours went to {', '.join(reached)}: do not use them."
         raise_alert(session, alert, case.id)
-        log.warning("case %d: %s after it was sent", case.id, case.state, extra={"case": case.id})
+        log.warning("%s after it was sent", case.state, extra={"case": case.id})
     for export in exports:
         export.delivered = may_have_left(export)
         if export.state not in (ExportState.SENT, ExportState.CANCELLED):
@@ -187,7 +187,7 @@ def move_export(session: Session, export: Export, state: ExportState, remark: st
     detail = {"destination": export.address, "remark": remark, "file": export.file}
     session.add(AuditEvent(event=f"export_{state}", case_id=export.case_id, detail=detail))
     why = f" ({remark})" if remark else ""
-    log.info("case %d: export %s%s", export.case_id, state, why, extra={"case": export.case_id})
+    log.info("export %s%s", state, why, extra={"case": export.case_id})
 
 
 def move_plan(session: Session, plan: Plan, state: PlanState, reasons: Sequence[str] = ()) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pydicom import uid
 from pydicom.config import IGNORE
 
-from couchside.dicom.objects import TRANSFER_SYNTAXES
+from couchside.dicom.frames import TRANSFER_SYNTAXES
 from dicom_listener.transfer import CT_CLASSES
 from dicom_listener.wire import ACCEPTED, CLASS_NOT_SUPPORTED, SYNTAX_NOT_SUPPORTED
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from couchside.dicom.inputs import walk
+from couchside.dicom.folders import walk
 from couchside.dicom.objects import Kind
 from db.arrivals import record_fetch
 from dicom_listener.inbox import Inbox

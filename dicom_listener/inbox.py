@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from couchside.dicom.objects import MAX_OBJECT_BYTES
+from couchside.dicom.framing import MAX_OBJECT_BYTES
 from couchside.errors import InputError
 from db.arrivals import Arrival, record_objects, record_refusal
 from db.database import OUTAGES, Database

@@ -17,7 +17,7 @@ from pydicom.config import IGNORE
 from pydicom.uid import UID
 from sqlalchemy.exc import SQLAlchemyError
 
-from couchside.dicom.objects import MAX_OBJECT_BYTES
+from couchside.dicom.framing import MAX_OBJECT_BYTES
 from couchside.errors import InputError
 from couchside.settings import Settings
 from db.arrivals import record_refusal

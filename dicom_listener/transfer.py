@@ -14,8 +14,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from couchside.dicom.elements import readable, text
 from couchside.dicom.framing import parse_start
-from couchside.dicom.objects import Header, Kind, read_object
-from couchside.dicom.write_structures import scan_time
+from couchside.dicom.objects import Header, Kind, read_object, scan_time
 from couchside.errors import InputError
 from db.arrivals import Arrival, record_end, record_refusal
 from db.models import now

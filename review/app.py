@@ -43,7 +43,7 @@ def make_app(database: Database, settings: Settings | None = None) -> FastAPI:
         openapi_url=None,  # with it go the documentation pages, which load scripts from other hosts
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.database, app.state.settings = database, settings or Settings.isolated()
+    app.state.database, app.state.settings = database, settings or Settings.model_validate({})
     course.rules_at_start(app.state.settings.rules)
     app.add_middleware(Guard, settings=app.state.settings)
     errors.install(app)

@@ -111,7 +111,7 @@ class Clinic:
 
     def configure(self, **changes):
         """Change the settings that intake and the jobs see."""
-        self.settings = Settings.isolated(**self.settings.model_dump() | changes)
+        self.settings = Settings(**self.settings.model_dump() | changes)
 
     def age_cases(self):
         """Make it tomorrow."""

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from couchside.dicom.objects import read_object
-from couchside.dicom.write_structures import encode
+from couchside.dicom.writing import encode
 from couchside.geometry import Grid, Volume
 from couchside.settings import Tls
 from couchside.simulation.course import ct_files, structure_file

@@ -98,8 +98,8 @@ def test_a_real_case_starts_from_the_couch_match_and_sends_its_registrations(
 
     ct, cbct, match = course.ct_files[0], fraction.files[0], np.asarray(fraction.motion.matrix, float)
     reg = edited(registration(ct, cbct), RegistrationSequence=[entry(ct, np.eye(4)), entry(cbct, match)])
-    starts, real = [], compute.adapt_series
-    monkeypatch.setattr(compute, "adapt_series", lambda *a, **k: starts.append(k["start"]) or real(*a, **k))
+    starts, real = [], compute.adapt_outcome
+    monkeypatch.setattr(compute, "adapt_outcome", lambda *a, **k: starts.append(k["start"]) or real(*a, **k))
     with Receiver() as full, Receiver(classes=[uid.RTStructureSetStorage]) as picky:
         both = {"rigid_reg": True, "deformable_reg": True, "flagged": "send"}
         clinic.configure(

@@ -33,7 +33,7 @@ def copy(tmp_path):
 @pytest.fixture
 def new(tmp_path):
     """Where to restore to."""
-    return SimpleNamespace(settings=Settings.isolated(data=tmp_path / "new"))
+    return SimpleNamespace(settings=Settings(data=tmp_path / "new"))
 
 
 def stored(folder):
@@ -88,7 +88,7 @@ def test_nothing_from_a_backup_is_sent_unless_it_is_resent(desk, copy, new):
         arriving, transfer = scan(day="20250303"), Transfer(desk.clinic.server.inbox, "SCANNER")
         assert {transfer.store([data]).status for data in arriving} == {0}
         run(desk.clinic, "backup", copy)
-        new.settings = Settings.isolated(data=new.settings.data, send_to=tps.address(), settle_seconds=0.05)
+        new.settings = Settings(data=new.settings.data, send_to=tps.address(), settle_seconds=0.05)
         run(new, "restore", copy)
         assert set(arriving) <= set(stored(new.settings.data).values())
 
@@ -213,7 +213,7 @@ def test_neither_command_touches_what_is_not_its_own(desk, copy, new, tmp_path):
     before = rows(desk.database), stored(desk.database.files.root)
     with pytest.raises(InputError, match=r"the data folder .* holds data"):
         run(desk.clinic, "restore", copy)
-    new.settings = Settings.isolated(
+    new.settings = Settings(
         data=new.settings.data, database_url=desk.database.engine.url.render_as_string(False)
     )
     with pytest.raises(InputError, match=r"the database .* holds data"):

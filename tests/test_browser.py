@@ -51,7 +51,7 @@ def site(tmp_path_factory, planning_system):
     folder = tmp_path_factory.mktemp("site")
     rules = folder / "rules.toml"
     rules.write_text("[organs.Parotid]\npaired = true\nthreshold = 0.99\n")  # flags whatever the networks are
-    settings = Settings.isolated(
+    settings = Settings(
         data=folder / "data",
         dicom_port=servers.free_port(),
         http_port=servers.free_port(),

@@ -33,7 +33,7 @@ def test_the_phantom_holds_until_it_is_only_moved_rigidly(tmp_path, monkeypatch,
     monkeypatch.setattr(constancy, "make_phantom", lambda _: patient)  # the same, and made already
     monkeypatch.setattr(constancy, "Course", lambda *_, **__: course)
     monkeypatch.setattr(course, "fraction", lambda _: fraction)
-    settings = Settings.isolated(data=tmp_path / "data", device="cpu")
+    settings = Settings(data=tmp_path / "data", device="cpu")
     os.umask(0o022)
     out, figures = check(settings, "--record")
     assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
@@ -78,7 +78,7 @@ def test_a_stored_case_gives_its_result_again_and_can_then_be_deleted_whole(clin
 
 
 def test_each_kind_of_change_is_named_and_a_smaller_one_is_not(tmp_path, monkeypatch):
-    slices, settings = scan(), Settings.isolated(data=tmp_path / "data")
+    slices, settings = scan(), Settings(data=tmp_path / "data")
     grid = read_series(parsed(slices)).volume.grid
     own = ["--plan", "plan", "--cbct", "cbct", "--baseline", str(tmp_path / "baseline")]
 

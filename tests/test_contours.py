@@ -9,7 +9,8 @@ from matplotlib.path import Path as Polygon
 from couchside.contours.distance import signed_distance
 from couchside.contours.propagate import propagate, seen_share
 from couchside.contours.trace import trace
-from couchside.dicom.inputs import read_folder, read_plan
+from couchside.dicom.folders import read_folder
+from couchside.dicom.inputs import read_plan
 from couchside.errors import InputError
 from couchside.geometry import Grid
 from couchside.registration.field_of_view import FieldOfView

@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydicom import uid
 
-from couchside.dicom.inputs import read_cbct, read_folder, read_plan
+from couchside.dicom.folders import read_folder
+from couchside.dicom.inputs import read_cbct, read_plan
 from couchside.dicom.objects import Identity, Kind, read_object
 from couchside.dicom.read_structures import read_structures
-from couchside.dicom.write_structures import encode, write_structures
+from couchside.dicom.write_structures import write_structures
+from couchside.dicom.writing import encode
 from couchside.errors import IncompleteSeriesError, InputError
 from couchside.simulation.course import save_files
 from couchside.structures import Structure

@@ -104,7 +104,7 @@ def test_no_failure_hides_another(clinic, tmp_path, certificates, monkeypatch):
 @pytest.mark.parametrize("on_sqlite", [True, False])
 def test_without_a_database_the_rest_is_checked_and_nothing_is_made(tmp_path, on_sqlite):
     url = None if on_sqlite else f"postgresql://me:hidden@127.0.0.1:{servers.free_port()}/couchside"
-    found = doctor(Settings.isolated(data=tmp_path / "none", database_url=url))
+    found = doctor(Settings(data=tmp_path / "none", database_url=url))
     results = [found[name].split(":")[0] for name in ("database", "pairing", "data folder", "rules")]
     assert results == ["failed", "skipped", "failed", "ok"]
     assert not any(tmp_path.iterdir()) and "hidden" not in str(found)
@@ -112,4 +112,4 @@ def test_without_a_database_the_rest_is_checked_and_nothing_is_made(tmp_path, on
 
 def test_a_mistake_in_the_settings_is_a_finding(tmp_path):
     (file := tmp_path / "couchside.toml").write_text("dicom_prot = 104")
-    assert "did you mean dicom_port" in doctor(Settings.isolated(), "--config", str(file))["settings"]
+    assert "did you mean dicom_port" in doctor(Settings(), "--config", str(file))["settings"]

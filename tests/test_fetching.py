@@ -49,7 +49,9 @@ def test_an_imported_scan_goes_out_by_itself_only_if_it_is_fresh(clinic, tmp_pat
         run(clinic, "import", tmp_path / "usb")
         clinic.finish()
         assert exports(clinic) == {"send_to": state} and len(tps.received) == (state == "sent")
-        assert ("imported, pulled or restored" in clinic.cases[0][1]) == (state == "held") and len(clinic.cases) == 1
+        assert ("imported, pulled or restored" in clinic.cases[0][1]) == (state == "held") and len(
+            clinic.cases
+        ) == 1
         run(clinic, "resend", 1)
         assert exports(clinic) == {"send_to": "sent"}
 

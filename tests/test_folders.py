@@ -9,7 +9,8 @@ import pytest
 from pydicom import uid
 
 from couchside.dicom import folders
-from couchside.dicom.inputs import match_reasons, read_cbct, read_folder, read_plan, walk
+from couchside.dicom.folders import read_folder, walk
+from couchside.dicom.inputs import match_reasons, read_cbct, read_plan
 from couchside.dicom.write_structures import write_structures
 from couchside.errors import InputError
 from couchside.simulation.course import save_files

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from matplotlib.path import Path as Polygon
 
 import couchside
-from couchside.dicom.inputs import read_cbct, read_folder
+from couchside.dicom.folders import read_folder
+from couchside.dicom.inputs import read_cbct
 from couchside.geometry import Grid, Volume
 from couchside.registration.transform import Transform, jacobian, rigid_matrix
 from couchside.simulation.course import Course, ct_files, save_files

@@ -14,12 +14,13 @@ from pydicom import uid
 
 from couchside.contours.distance import signed_distance
 from couchside.dicom import folders
-from couchside.dicom.framing import MAX_ELEMENTS, MAX_ITEMS, MAX_POINTS
-from couchside.dicom.inputs import read_cbct, read_folder, read_plan
-from couchside.dicom.objects import MAX_OBJECT_BYTES, read_object
+from couchside.dicom.folders import read_folder
+from couchside.dicom.framing import MAX_ELEMENTS, MAX_ITEMS, MAX_OBJECT_BYTES, MAX_POINTS
+from couchside.dicom.inputs import read_cbct, read_plan
+from couchside.dicom.objects import read_object, scan_time
 from couchside.dicom.read_registration import couch_match
 from couchside.dicom.read_structures import MAX_CONTOUR_POINTS, MAX_STRUCTURES, read_structures
-from couchside.dicom.write_structures import scan_time, write_structures
+from couchside.dicom.write_structures import write_structures
 from couchside.errors import InputError
 from couchside.geometry import Grid
 from dicom_listener.transfer import salvage_uids
@@ -95,7 +96,7 @@ def test_an_endless_outline_is_refused():
 REFUSE = """
 import sys
 from pathlib import Path
-from couchside.dicom.inputs import read_folder
+from couchside.dicom.folders import read_folder
 from couchside.errors import InputError
 for path in sys.argv[1:]:
     try:

@@ -16,7 +16,8 @@ from pynetdicom import AE, AllStoragePresentationContexts, build_context, evt
 from sqlalchemy import select
 
 from cli import archive
-from couchside.dicom.objects import MAX_OBJECT_BYTES, TRANSFER_SYNTAXES
+from couchside.dicom.frames import TRANSFER_SYNTAXES
+from couchside.dicom.framing import MAX_OBJECT_BYTES
 from couchside.settings import Address, Settings
 from couchside.simulation.course import save_files
 from db.models import Instance, Refusal
@@ -41,7 +42,7 @@ SLICES = tiny_series()
 
 @contextmanager
 def clinic_with(settings, database, **changes):
-    with Clinic(Settings.isolated(**settings.model_dump() | changes), database) as clinic:
+    with Clinic(Settings(**settings.model_dump() | changes), database) as clinic:
         yield clinic
 
 

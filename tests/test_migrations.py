@@ -88,7 +88,7 @@ def test_an_upgrade_that_fails_changes_nothing(old, monkeypatch):
 
 
 def test_a_backup_from_before_an_upgrade_is_made_and_restored_after_it(old, settings, tmp_path):
-    before, new = rows(old), Settings.isolated(data=tmp_path / "new")
+    before, new = rows(old), Settings(data=tmp_path / "new")
     run(SimpleNamespace(settings=settings), "backup", tmp_path / "backup")
     run(SimpleNamespace(settings=new), "restore", tmp_path / "backup")
     (restored := Database(new)).require_tables()
@@ -112,5 +112,5 @@ def test_a_folder_serves_one_database_and_a_database_has_one_folder(database, se
         (settings.data, f"sqlite:///{tmp_path}/other.db", "belongs to another database"),
     ):
         with pytest.raises(InputError, match=cause):
-            Database(Settings.isolated(data=data, database_url=other)).migrate()
+            Database(Settings(data=data, database_url=other)).migrate()
     database.migrate()

@@ -11,10 +11,11 @@ from pydicom import uid
 from pydicom.encaps import encapsulate, generate_frames
 
 from couchside.dicom.decoder import Decoder
+from couchside.dicom.frames import TRANSFER_SYNTAXES
 from couchside.dicom.inputs import read_cbct
-from couchside.dicom.objects import TRANSFER_SYNTAXES, Header, Kind, read_object
+from couchside.dicom.objects import Header, Kind, read_object, scan_time
 from couchside.dicom.spacing import require_no_gap
-from couchside.dicom.write_structures import scan_time, write_structures
+from couchside.dicom.write_structures import write_structures
 from couchside.dicom.writing import item
 from couchside.errors import IncompleteSeriesError, InputError
 from couchside.structures import Structure

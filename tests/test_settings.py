@@ -88,7 +88,7 @@ def test_options_beat_variables_which_beat_the_file(read, monkeypatch):
     settings = read(text, "utf-8-sig", http_port=3)
     assert (settings.idle_seconds, settings.dicom_port, settings.http_port) == (1, 2, 3)
     assert [(each.address, each.shadow) for each in settings.destinations.values()] == [("A@b:1", True)]
-    assert Settings.isolated().destinations == {} and Settings.isolated().dicom_port == 11112
+    assert Settings().destinations == {} and Settings().dicom_port == 11112
 
 
 def test_a_child_gets_the_same_settings_and_reads_no_file(read, tmp_path, monkeypatch, certificates):

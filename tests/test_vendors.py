@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from benchmarks.vendors import TOLERANCE, compare
-from couchside.dicom.inputs import read_cbct, read_folder, read_plan, require_listed_slices
+from couchside.dicom.folders import read_folder
+from couchside.dicom.inputs import read_cbct, read_plan, require_listed_slices
 from couchside.dicom.objects import read_object
 from couchside.dicom.read_registration import couch_match
 from couchside.dicom.read_structures import read_structures

@@ -48,7 +48,7 @@ def send_alerts(settings: Settings, database: Database) -> None:
         with database.write() as session:
             message = _take(session, alert_id, settings)
         if message and settings.webhook_url and (cause := _post(settings.webhook_url, message)):
-            log.warning("case %d: %s", case_id, cause, extra={"case": case_id})
+            log.warning("%s", cause, extra={"case": case_id})
             with database.write() as session:
                 raise_alert(session, cause, case_id)
 

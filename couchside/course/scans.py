@@ -6,9 +6,8 @@ from pathlib import Path
 
 from couchside.dicom.folders import read_folder
 from couchside.dicom.inputs import belongs_to
-from couchside.dicom.objects import Header, Identity, Kind
+from couchside.dicom.objects import Header, Identity, Kind, scan_time
 from couchside.dicom.series import Objects, Source, loaded
-from couchside.dicom.write_structures import scan_time
 from couchside.errors import InputError
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from couchside.dicom.folders import read_folder, walk
 from couchside.dicom.objects import Header, Kind
 from couchside.dicom.read_registration import concerns
 from couchside.dicom.read_structures import read_structures
@@ -11,20 +10,6 @@ from couchside.dicom.series import Objects, Series, loaded, missing_listed_slice
 from couchside.errors import IncompleteSeriesError, InputError
 from couchside.planes import on_planes
 from couchside.structures import Structure
-
-__all__ = [
-    "Objects",
-    "PlanInput",
-    "belongs_to",
-    "choose_set",
-    "match_reasons",
-    "plan_reasons",
-    "read_cbct",
-    "read_folder",
-    "read_plan",
-    "require_listed_slices",
-    "walk",
-]
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,8 @@ import io
 import numpy as np
 import pydicom
 
-from couchside.dicom.elements import CONTOUR_DATA, CONTOUR_TYPE, items, raw
+from couchside.dicom.elements import CONTOUR_TYPE, items, raw
+from couchside.dicom.framing import CONTOUR_DATA
 from couchside.dicom.write_structures import CONTOUR_IMAGES, contour_item, set_contours
 from couchside.dicom.writing import derived_uid, encode
 from couchside.geometry import Array

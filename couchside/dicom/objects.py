@@ -10,20 +10,9 @@ import xxhash
 from pydicom import Dataset, uid
 
 from couchside.dicom.elements import contours, items, pixel_data, raw, readable, required, text, uids
-from couchside.dicom.frames import TRANSFER_SYNTAXES, describe_slices, rescales
-from couchside.dicom.framing import MAX_OBJECT_BYTES, parse
+from couchside.dicom.frames import describe_slices, rescales
+from couchside.dicom.framing import parse
 from couchside.dicom.read_structures import frame_of, rois_of
-
-__all__ = [
-    "MAX_OBJECT_BYTES",
-    "OUR_MODEL",
-    "TRANSFER_SYNTAXES",
-    "Header",
-    "Identity",
-    "Kind",
-    "describe",
-    "read_object",
-]
 
 OUR_MODEL = "Couchside"
 _CBCT_MODELS = ("cone-beam", "cone beam", "patient verification", "- pva", "xvi")
@@ -160,6 +149,17 @@ def describe(dataset: Dataset) -> Header:
         digest.update(b"%d:" % len(part))
         digest.update(part)
     return Header(content=digest.hexdigest(), **values)
+
+
+def scan_time(tags: Dataset) -> str:
+    """Return as much of YYYYMMDDHHMM as the scan tells. The study's date can be days too early."""
+    stamps = [text(tags, "AcquisitionDateTime")] + [
+        day.replace(".", "")[:8] + text(tags, f"{source}Time").replace(":", "")
+        for source in ("Acquisition", "Series", "Content")
+        if (day := text(tags, f"{source}Date"))
+    ]
+    found = [stamp[:length] for length in (12, 8) for stamp in stamps if len(stamp) >= length]
+    return next((stamp for stamp in found if stamp.isascii() and stamp.isdigit()), "")
 
 
 _Description = tuple[dict[str, Any], list[Any]]

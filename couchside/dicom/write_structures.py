@@ -10,36 +10,16 @@ from pydicom import Dataset, charset, uid
 from pydicom.dataelem import RawDataElement
 from pydicom.tag import ItemTag, Tag
 
-from couchside.dicom.elements import CONTOUR_DATA, CONTOUR_TYPE, text
+from couchside.dicom.elements import CONTOUR_TYPE
+from couchside.dicom.framing import CONTOUR_DATA
 from couchside.dicom.series import Series
 from couchside.dicom.writing import encode, item, new_object
 from couchside.geometry import Array
 from couchside.planes import nearest_slice, slice_at
 from couchside.structures import Structure
 
-__all__ = [
-    "CONTOUR_IMAGES",
-    "contour_item",
-    "encode",
-    "new_structure_set",
-    "scan_time",
-    "set_contours",
-    "write_structures",
-]
-
 CONTOUR_IMAGES = 0x30060016
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # what planning systems expect here, though it is retired
-
-
-def scan_time(tags: Dataset) -> str:
-    """Return as much of YYYYMMDDHHMM as the scan tells. The study's date can be days too early."""
-    stamps = [text(tags, "AcquisitionDateTime")] + [
-        day.replace(".", "")[:8] + text(tags, f"{source}Time").replace(":", "")
-        for source in ("Acquisition", "Series", "Content")
-        if (day := text(tags, f"{source}Date"))
-    ]
-    found = [stamp[:length] for length in (12, 8) for stamp in stamps if len(stamp) >= length]
-    return next((stamp for stamp in found if stamp.isascii() and stamp.isdigit()), "")
 
 
 def new_structure_set(source: Dataset, words: str, label: str, description: str, **sequences: Any) -> Dataset:

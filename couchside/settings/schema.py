@@ -235,11 +235,6 @@ class Settings(_Table):
     def tls_towards(self, peer: Peer) -> ssl.SSLContext | None:
         return self.tls.context(server=False) if self.tls and peer.tls is not False else None
 
-    @classmethod
-    def isolated(cls, **values: Any) -> Self:
-        """Take the values as a file would give them, and nothing from the environment."""
-        return cls(**values)
-
     def to_environment(self) -> dict[str, str]:
         """Return the variables that give a child process these same settings, and no file's."""
         return {FILE_VARIABLE: os.devnull} | {

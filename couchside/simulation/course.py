@@ -13,7 +13,8 @@ from pydicom.valuerep import DSfloat
 
 from couchside.dicom.objects import read_object
 from couchside.dicom.series import read_series
-from couchside.dicom.write_structures import encode, write_structures
+from couchside.dicom.write_structures import write_structures
+from couchside.dicom.writing import encode
 from couchside.geometry import AIR_HU, Volume
 from couchside.registration.transform import Transform
 from couchside.simulation.motion import daily_motion

@@ -10,7 +10,8 @@ import numpy as np
 
 from couchside import nifti
 from couchside.contours.trace import trace
-from couchside.dicom.inputs import belongs_to, plan_reasons, read_cbct, read_folder, read_plan
+from couchside.dicom.folders import read_folder
+from couchside.dicom.inputs import belongs_to, plan_reasons, read_cbct, read_plan
 from couchside.dicom.objects import Header, Kind
 from couchside.dicom.read_structures import read_structures
 from couchside.dicom.series import loaded

@@ -117,7 +117,7 @@ class LocalStack(Stack):
         self.programs[name].stop(30 if name == "postgres" else 0)
 
     def _open_database(self, url):
-        self.database = Database(Settings.isolated(data=self.data, database_url=url))
+        self.database = Database(Settings(data=self.data, database_url=url))
         self.cleanup.callback(self.database.engine.dispose)
 
     def stop(self, *names):

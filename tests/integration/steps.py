@@ -30,7 +30,7 @@ def catch_running(stack):
 
 
 def workers_that_logged(stack, row, state):
-    return [name for name in stack.workers if f"case {row['id']}: {state}\n" in stack.logs(name)]
+    return [name for name in stack.workers if f"case={row['id']}: {state}\n" in stack.logs(name)]
 
 
 def peak_megabytes(process):

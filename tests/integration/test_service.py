@@ -43,7 +43,7 @@ def test_cbct_goes_in_and_contours_come_back(stack, course, fraction, stranger, 
     assert "RTStructureSet" in verdict and "Error" not in verdict, verdict
 
     log = stack.logs()
-    assert f"case {case['id']}: passed" in log
+    assert f"case={case['id']}: passed" in log
     assert not any(word in log for word in ("SECRET-", "Phantom", "Traceback")), log
     assert stack.http.get("/api/cases", headers={"Authorization": ""}).status_code == 401
 
