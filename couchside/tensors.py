@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -126,17 +126,16 @@ class Image:
         # On a CPU, grid_sample threads over the batch axis alone.
         count = len(at)
         parts = torch.get_num_threads() if at.is_cpu and count > 4096 else 1
-        if count % parts:
-            at = F.pad(at.T, (0, -count % parts)).T
+        each = count // parts
         data = self.data - outside if outside else self.data
         data = data.reshape(1, -1, *self.grid.shape)
-        values = F.grid_sample(
-            data.expand(parts, -1, -1, -1, -1),
-            at.view(parts, 1, 1, len(at) // parts, 3),
-            padding_mode="border" if outside is None else "zeros",
-            align_corners=False,
+        read = partial(
+            F.grid_sample, padding_mode="border" if outside is None else "zeros", align_corners=False
         )
-        values = values.transpose(0, 1).flatten(1)[:, :count]
+        values = read(data.expand(parts, -1, -1, -1, -1), at[: parts * each].view(parts, 1, 1, each, 3))
+        values = values.transpose(0, 1).flatten(1)
+        if count % parts:
+            values = torch.cat([values, read(data, at[None, None, None, parts * each :])[0].flatten(1)], 1)
         values = values.reshape(self.data.shape[:-3] + points.shape[:-1])
         return values + outside if outside else values
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from couchside.contours.trace import unbend
 from couchside.errors import InputError
-from couchside.geometry import Array, Grid
+from couchside.geometry import Array, Grid, bounding_box
 from couchside.planes import UnevenGrid, height_of, locate, nearest_slice, slice_at
 from couchside.tensors import Image, map_points, tensor
 
@@ -63,6 +63,12 @@ class Shape:
         stride = max(int((self.volume_cc / grid.voxel_cc / _INTERIOR_POINTS) ** 0.5), 1)
         index = (self.distance.data[:, ::stride, ::stride] < 0).nonzero().flip(1).float()
         return map_points(grid.affine @ np.diag([stride, stride, 1, 1]), index)
+
+    def surroundings(self, mm: float) -> Grid:
+        """Return the part of each plane that holds all distances under `mm`, and a pixel more."""
+        nearest, grid = self.distance.data.amin(0).cpu().numpy(), self.distance.grid
+        near = nearest < min(mm, 0.99 * nearest.max())
+        return grid.crop((slice(0, grid.shape[0]), *bounding_box(near, margin=1))) if near.any() else grid
 
     def rounded(self) -> "Shape":
         """Return the shape with the rims of its flat ends eased, so that it can grow smoothly.

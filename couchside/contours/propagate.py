@@ -13,6 +13,7 @@ from couchside.registration.transform import Transform
 from couchside.tensors import Image
 
 _MAX_PIXEL_MM = 1.5
+_READ_MM = 3.0  # the predictor looks no farther from a surface
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,8 @@ def propagate(
     shape: Shape, transform: Transform, view: FieldOfView, correction: Correction | None = None
 ) -> Contour | None:
     """Return the shape on the planes of `view`'s grid, or None if none of it is in view."""
-    box = transform.reach(shape.distance.grid, view.grid, margin_mm=1)
+    room = shape.distance.grid if correction else shape.surroundings(_READ_MM)
+    box = transform.reach(room, view.grid, margin_mm=1)
     if box is None:
         return None
     if correction and (grown := Transform(np.eye(4)).reach(correction.extent, view.grid, margin_mm=0)):
