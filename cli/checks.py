@@ -127,7 +127,7 @@ def _device(settings: Settings) -> str:
     if (device := choose_device(settings.device)).type == "cpu":
         if settings.device is None and shutil.which("nvidia-smi"):
             raise _Doubt("there is an NVIDIA driver, but torch finds no GPU, and will use the CPU")
-        return f"the CPU, with {torch.get_num_threads()} threads"
+        return f"the CPU (threads: {torch.get_num_threads()})"
     torch.ones(8, device=device).sum().item()
     found = f"{torch.cuda.get_device_name(device)}, {torch.cuda.mem_get_info(device)[0] / 1e9:.0f} GB free"
     if not find_spec("cupy"):

@@ -125,7 +125,7 @@ def _confirm(found: "Holdings", patient_id: str) -> None:
     for patient in found.patients:
         issuer = f" from {patient.issuer}" * bool(patient.issuer)
         say(f"{patient.name or 'No name'}, ID {patient.dicom_id!r}{issuer}", err=True)
-    say(f"{len(found.cases)} cases, {found.objects} objects, {len(found.refused)} refused objects", err=True)
+    say(f"Cases: {len(found.cases)}. Objects: {found.objects}. Refused: {len(found.refused)}.", err=True)
     question = "Deleting cannot be undone. Type the patient's ID to go on"
     if click.prompt(question, default=None if patient_id else "", show_default=False, err=True) != patient_id:
         raise InputError("that is not the ID, so nothing was deleted")
@@ -174,7 +174,7 @@ def delete(
     if as_json:
         print_json({"cases": gone.cases, "objects": gone.objects, "refused": len(gone.refused)})
     else:
-        say(f"Deleted {len(gone.cases)} cases and {gone.objects + len(gone.refused)} objects.")
+        say(f"Deleted. Cases: {len(gone.cases)}. Objects: {gone.objects + len(gone.refused)}.")
         say("A backup holds the patient until its next run.")
     if deletion.has_come_back(database, gone):
         raise PartlyDone("more objects of this patient have arrived meanwhile: stop their sender, and repeat")
