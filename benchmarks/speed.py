@@ -52,7 +52,7 @@ def targets(
     yield "Registration, as a share of SimpleITK's", usual["  registration"] / usual[PEER], 1 / 6
     yield "Last slice to delivery, as a share of it", usual[DELIVERY] / usual[PEER], 0.5
     yield "A cold `adapt`, as a share of it", usual[COLD] / usual[PEER], 1
-    for column in means.keys() & {USUAL, "real"}:
+    for column in sorted(means.keys() & {USUAL, "real"}):
         ours, theirs = (means[column][f"Reading the CBCT: {who}"] for who in ("Couchside", "SimpleITK"))
         yield f"Reading a {column} series, as a share of SimpleITK's", ours / theirs, 0.5
     for peer, most in (("rt-utils", 0.2), ("Plastimatch", 1)):
