@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from pydicom.uid import generate_uid
 
+from benchmarks.cases import SCORED
 from couchside.contours.trace import trace
 from couchside.dicom.folders import read_folder
 from couchside.dicom.inputs import read_cbct, read_plan
@@ -57,6 +58,9 @@ def other_sizes(case: Path, scratch: Path) -> Iterator[tuple[str, Path]]:
     ct, own = source.ct.volume, [each for each in source.structures if each.roi_type != "EXTERNAL"]
     body = Structure("Body", trace(-500.5 - ct.array.astype(np.float32), ct.grid), roi_type="EXTERNAL")
     yield "64 slices, 6 structures", _save(scratch / "small", ct, with_copies(own[:6], 6), _middle(cbct, 64))
+    parotids = [each for each in own if each.name.startswith("Parotid")]
+    glands = [replace(each, name=each.name.replace("Parotid", "Glnd_Submand")) for each in parotids]
+    yield "7 organs", _save(scratch / "seven", ct, [*(s for s in own if s.name in SCORED), *glands], cbct)
     yield CROWDED, _save(scratch / "crowded", ct, with_copies([*own, body], 60), cbct)
     fine = _finer(ct, (10**0.5, 10**0.5, 1)), own, _finer(cbct, (2, 2, 2.5))
     yield "10x the voxels", _save(scratch / "fine", *fine)
