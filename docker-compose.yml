@@ -77,7 +77,7 @@ services:
     image: redis:7.2.11-bookworm
     user: redis
     init: false # an init process would keep the password in the process list, and Redis clears its own
-    # Nothing is saved: a message is only a job's number, and a lost one is published again.
+    # Nothing is saved: a message only wakes a worker, and a lost one is sent again.
     command: [redis-server, --save, "", --requirepass, "${REDIS_PASSWORD:?run deploy/setup.sh}"]
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD:?run deploy/setup.sh}

@@ -1,6 +1,5 @@
 """Time `couchside --help` and `couchside cases` from a cold start: `python -m benchmarks.commands`."""
 
-import argparse
 import compileall
 import statistics
 import subprocess
@@ -9,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.queue import fill
+from benchmarks.queue import arguments, fill
 from couchside.settings import Settings
 from db import queue
 from db.database import Database
@@ -53,11 +52,7 @@ def time_commands(cases: int, repeats: int, database_url: str | None = None) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=100_000)
-    parser.add_argument("--repeats", type=int, default=11)
-    parser.add_argument("--database-url", help="An empty PostgreSQL database, in place of SQLite.")
-    given = parser.parse_args()
+    given = arguments(__doc__)
     times = time_commands(given.cases, given.repeats, given.database_url)
     for command, seconds in times.items():
         print(f"{seconds:5.2f} s  {command}")

@@ -81,14 +81,18 @@ def median_ms(client: httpx.Client, path: str, repeats: int) -> float:
     return statistics.median(once() for _ in range(repeats))
 
 
-def main() -> None:
-    from cli.demo import free_ports  # not in the server's process, whose memory is measured
-
-    parser = argparse.ArgumentParser(description=__doc__)
+def arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--cases", type=int, default=100_000)
     parser.add_argument("--repeats", type=int, default=11)
     parser.add_argument("--database-url", help="An empty PostgreSQL database, in place of SQLite.")
-    given = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    from cli.demo import free_ports  # not in the server's process, whose memory is measured
+
+    given = arguments(__doc__)
     with tempfile.TemporaryDirectory() as data:
         settings = Settings(data=data, http_port=free_ports(1)[0], database_url=given.database_url)
         database = Database(settings)

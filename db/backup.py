@@ -3,7 +3,6 @@
 A run only adds files until it replaces the manifest, so one that breaks off leaves the last as it was.
 """
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -22,7 +21,7 @@ from couchside.errors import InputError
 from db import schema, snapshot
 from db.actions import note
 from db.database import Database
-from db.files import FileStore, folder_of, sync
+from db.files import FileStore, checksum_of, folder_of, sync
 from db.installation import alone, require_own_folder, write_whole
 from db.models import Result
 
@@ -45,11 +44,6 @@ class Tally:
     files: int = 0
     copied: int = 0
     damaged: list[str] = field(default_factory=list)
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _put_checked(target: FileStore, folder: str, data: bytes, suffix: str) -> str:
@@ -102,7 +96,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise InputError(f"{folder} holds no finished backup") from None
     except ValidationError:
         raise InputError(f"{folder / _MANIFEST} is damaged, or from a newer Couchside") from None
-    if not (path := store_of(folder).root / manifest.database).is_file() or _checksum(path) != path.stem:
+    if not (path := store_of(folder).root / manifest.database).is_file() or checksum_of(path) != path.stem:
         raise InputError(f"the database in the backup {folder} is missing or damaged")
     return manifest
 
@@ -149,7 +143,7 @@ def _copy_database(database: Database, target: FileStore) -> str:
         if copy.exec_driver_sql("PRAGMA quick_check").scalar() != "ok":
             raise InputError(f"the database that was written to {target.root} is damaged: check that disk")
     sync(part)
-    name = f"database/{_checksum(part)}.db"
+    name = f"database/{checksum_of(part)}.db"
     sync(part.replace(target.root / name).parent)
     return name
 

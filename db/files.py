@@ -19,6 +19,11 @@ class DamagedFileError(InputError):
         super().__init__(f"the stored file {name} is missing or damaged: send it again, or restore a backup")
 
 
+def checksum_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def has_room(root: Path) -> bool:
     """Whether to take in more. The reserve lets open cases finish, and the database tell of the trouble."""
     disk = shutil.disk_usage(root)

@@ -22,7 +22,7 @@ from couchside.dicom.framing import MAX_OBJECT_BYTES
 from couchside.errors import InputError
 from db.arrivals import Arrival, record_objects, record_refusal
 from db.database import OUTAGES, Database
-from db.files import has_room, patient_folder, sync
+from db.files import checksum_of, has_room, patient_folder, sync
 
 _PAUSE_SECONDS, _BATCH_SECONDS = 0.15, 2.0
 _parsers = ThreadPoolExecutor(256, "parser")  # threads start only as they are needed
@@ -48,8 +48,7 @@ class Spooled:
         return bytes.fromhex(self.path.name.split("-")[2]).decode()
 
     def is_whole(self) -> bool:
-        with self.path.open("rb") as file:
-            return "-" in self.path.name and hashlib.file_digest(file, "sha256").hexdigest() == self.checksum
+        return "-" in self.path.name and checksum_of(self.path) == self.checksum
 
 
 @dataclass(frozen=True)

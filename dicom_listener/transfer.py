@@ -12,7 +12,8 @@ from typing import NamedTuple
 from pydicom import uid
 from sqlalchemy.exc import SQLAlchemyError
 
-from couchside.dicom.elements import readable, text
+from couchside.dicom.elements import readable, syntax_of, text
+from couchside.dicom.frames import PLAIN_SYNTAXES
 from couchside.dicom.framing import parse_start
 from couchside.dicom.objects import Header, Kind, read_object, scan_time
 from couchside.errors import InputError
@@ -23,7 +24,6 @@ from dicom_listener.inbox import Inbox, Spooled, TooLargeError
 SUCCESS, OUT_OF_RESOURCES, CLASS_MISMATCH, CANNOT_UNDERSTAND = 0x0000, 0xA700, 0xA900, 0xC000
 CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
 _ONE_BY_ONE = 5  # times the settle time, for a sender that opens an association per slice
-_PLAIN = (uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian, uid.DeflatedExplicitVRLittleEndian)
 _HEAD_BYTES = 1 << 16
 _LARGE_BYTES = 1 << 24
 _MAX_KEY_LETTERS = 256  # four times what the standard allows
@@ -46,9 +46,9 @@ def _examine(file: Spooled, sop_class: str = "") -> Arrival:
         arrival = Arrival(header, file.sender)
         if header.kind is Kind.CT:
             with readable("the DICOM object"):
-                syntax = dataset.file_meta.TransferSyntaxUID
+                syntax = syntax_of(dataset)
                 arrival = Arrival(
-                    header, file.sender, scan_time(dataset), "" if syntax in _PLAIN else str(syntax)
+                    header, file.sender, scan_time(dataset), "" if syntax in PLAIN_SYNTAXES else str(syntax)
                 )
         del dataset
     if sop_class not in ("", header.sop_class):

@@ -28,6 +28,8 @@ TRANSFER_SYNTAXES = (
     uid.JPEGLSNearLossless,
 )
 """In order of preference, so that no sender is asked to compress, least of all with loss."""
+PLAIN_SYNTAXES = (uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian, uid.DeflatedExplicitVRLittleEndian)
+"""Their pixels are the same bytes."""
 
 
 @dataclass(frozen=True)

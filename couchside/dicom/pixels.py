@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
-from pydicom import Dataset, uid
+from pydicom import Dataset
 from pydicom.dataelem import RawDataElement
 from pydicom.encaps import generate_frames
 from pydicom.pixels import as_pixel_options, iter_pixels
 
 from couchside.dicom.decoder import Decoder
 from couchside.dicom.elements import pixel_data, required, syntax_of, text
+from couchside.dicom.frames import PLAIN_SYNTAXES
 from couchside.dicom.framing import PIXEL_DATA, tag_of
 from couchside.errors import InputError
 from couchside.geometry import Array
 
-_PLAIN = (uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian, uid.DeflatedExplicitVRLittleEndian)
 _BLOCK_BYTES = 32 << 20
 _LOWEST, _HIGHEST = -32768, 32767
 
@@ -39,7 +39,7 @@ class PixelPool:
 
 def stored_frames(dataset: Dataset, decoder: Decoder) -> Iterator[Array]:
     syntax = syntax_of(dataset)
-    if syntax in _PLAIN and text(dataset, "BitsAllocated") == "16":
+    if syntax in PLAIN_SYNTAXES and text(dataset, "BitsAllocated") == "16":
         yield from _plain_frames(dataset)
     elif not syntax.is_compressed:
         yield from iter_pixels(dataset, raw=True)
